@@ -1,3 +1,4 @@
 # The prompt does not say how the image was made.
 embed:
   prompt: [data, task, statistics]
+  note_input: prompt

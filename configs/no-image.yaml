@@ -1,3 +1,4 @@
 # The MLLM sees the text alone.
 embed:
   image: null
+  note_input: prompt

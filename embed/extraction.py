@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Any, cast
 
 import numpy as np
 from jaxtyping import Int
@@ -16,7 +16,7 @@ from embed.batches import group_by_length
 from embed.workers import Worker, get_store_lock
 from mmists_jax.data.durations import format_duration
 from mmists_jax.data.samples import Samples
-from mmists_jax.embeddings.spec import NoteSpec, Spec
+from mmists_jax.embeddings.spec import Spec
 from mmists_jax.embeddings.store import Texts, TokenStore, UnusableStoreError, compute_store_size
 from mmists_jax.errors import InputError, format_count
 from mmists_jax.progress import create_progress_bar
@@ -34,9 +34,8 @@ SINGLE_WORKER = Worker()
 def load_backbone(spec: Spec, directory: str | None = None) -> "LanguageModel":
     from embed import backbone  # torch takes seconds to import, and may be absent
 
-    if isinstance(spec, NoteSpec):
-        return backbone.NoteEncoder(spec, directory)
-    return backbone.Backbone(spec, directory)
+    model_types: dict[str, Any] = {"notes": backbone.NoteEncoder, "fusion": backbone.Backbone}
+    return model_types[spec.mode](spec, directory)
 
 
 def extract_tokens(
@@ -102,7 +101,7 @@ def extract_tokens(
 def _log_note_usage(
     spec: Spec, costs: Int[np.ndarray, " samples"], truncated_counts: Int[np.ndarray, " samples"]
 ) -> None:
-    if isinstance(spec, NoteSpec):
+    if spec.mode == "notes":
         log.info(
             f"Every note is read whole: {costs.sum():,} tokens, and {costs.max():,} in the longest."
         )

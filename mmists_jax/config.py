@@ -22,6 +22,8 @@ Names = tuple[str, ...]
 ImageKind = Literal["channels", "values", "line", "heatmap"]
 PromptPart = Literal["image", "data", "task", "statistics"]
 Precision = Literal["auto", "float32", "bfloat16"]
+MllmMode = Literal["off", "fusion", "notes"]
+"""How a model uses the MLLM: not at all, through the paper's fusion, or to correct by notes."""
 BenchmarkName = Literal[
     "activity",
     "physionet",
@@ -89,8 +91,8 @@ class DataConfig:
 
     def drop_split_columns(self) -> "DataConfig":
         """For a table that is used whole: the columns that chose splits may be gone."""
-        unwanted = tuple(filter(None, (*self.ignore, self.group_column, self.split_column)))
-        return dataclasses.replace(self, ignore=unwanted, group_column=None, split_column=None)
+        ignored = tuple(filter(None, (*self.ignore, self.group_column, self.split_column)))
+        return dataclasses.replace(self, ignore=ignored, group_column=None, split_column=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,12 +122,10 @@ class EmbedConfig:
                 "keep one of them, or pass --no-mllm"
             )
 
-    @property
-    def reads_notes_separately(self) -> bool:
-        """Changing what a window's prompt holds asks for that prompt, with the notes in it."""
-        names = "note_input", "image", "prompt", "statistics", "tau", "tokens"
-        is_default = all(getattr(self, name) == getattr(EmbedConfig, name) for name in names)
-        return is_default and self.note_tokens > 0
+    def get_mllm_mode(self, has_notes: bool) -> MllmMode:
+        """Returns the mode that these settings give if the MLLM is on."""
+        reads_notes = has_notes and self.note_tokens > 0
+        return "notes" if reads_notes and self.note_input == "separate" else "fusion"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,7 +179,7 @@ class TrainConfig:
     shuffle_tokens: bool = False
     origin_shift: Fraction = 0.5
     mirror: tuple[Names, ...] = ()
-    refit: bool = False
+    refit: bool | None = None  # by default true for a table, and false for a benchmark
 
     @property
     def shuffle_seed(self) -> int | None:
@@ -195,14 +195,26 @@ class Config:
     train: TrainConfig = TrainConfig()
 
     def __post_init__(self) -> None:
-        model = self.model
-        if self.train.epochs == 0:
-            if not model.prior:
+        if self.is_zero_shot:
+            if not self.model.prior:
                 raise ValueError("train.epochs=0 forecasts with the prior, so set model.prior=true")
-            model = dataclasses.replace(model, mllm=False)
-        elif self.train.mirror:  # the prior's forecasts are of the unmirrored samples
-            model = dataclasses.replace(model, prior=False)
-        object.__setattr__(self, "model", model)
+            object.__setattr__(self, "model", dataclasses.replace(self.model, mllm=False))
+        elif self.train.mirror and self.model.prior:
+            raise ValueError(
+                "train.mirror cannot be combined with the prior, which forecasts unmirrored "
+                "windows; set model.prior=false, or train.mirror=[]"
+            )
+
+    @property
+    def is_zero_shot(self) -> bool:
+        """Whether the prior forecasts alone, with no training."""
+        return self.train.epochs == 0
+
+    def get_mllm_mode(self, has_notes: bool) -> MllmMode:
+        """Returns the mode for a table with or without notes."""
+        if not self.model.mllm:
+            return "off"
+        return self.embed.get_mllm_mode(has_notes)
 
     def to_settings(self) -> dict[str, Any]:
         return _flatten_settings(dataclasses.asdict(self))
@@ -290,6 +302,7 @@ def read_settings(files: Iterable[str | Path]) -> dict[str, Any]:
 
 
 def to_data_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that table options, given as keywords, stand for."""
     for name in {"threshold", "quantile"} & options.keys():
         raise InputError(f"unknown keyword {name!r}; the nearest is '{name}s'")
     return {f"data.{name}": value for name, value in options.items()}

@@ -1,37 +1,45 @@
 """The Python interface. The commands are thin callers of it."""
 
 import copy
+import dataclasses
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import pandas as pd
 
-from mmists_jax.config import DATA_PATH_SETTINGS, Config, read_settings, to_data_settings
+from mmists_jax.config import Config, read_settings, to_data_settings
 from mmists_jax.data.dataset import Dataset
-from mmists_jax.embeddings.lookup import prepare_tokens
 from mmists_jax.errors import InputError
-from mmists_jax.filesystem import ScratchDirectory, read_files, write_atomically, write_files
+from mmists_jax.filesystem import ScratchDirectory, write_atomically, write_files
 from mmists_jax.keywords import use_keywords
-from mmists_jax.migration import migrate_settings
 from mmists_jax.paths import StrPath, check_not_input, parse_path
-from mmists_jax.runs import inputs
+from mmists_jax.runs.table_settings import inherit_config
 from mmists_jax.sources.folds import build_folds
-from mmists_jax.sources.loading import build_dataset
-from mmists_jax.sources.reading import GivenTables, read_source
-from mmists_jax.tabular.files import Source, Sources, is_on_disk, is_path
+from mmists_jax.sources.reading import GivenTables
+from mmists_jax.tabular.files import Source, Sources, is_path
 from mmists_jax.tabular.outputs import OutputColumns
+from mmists_jax.training import fitting
 
 # What imports JAX is imported late, so that a bad table is rejected seconds sooner.
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from mmists_jax.runs.trained_model import TrainedModel
-    from mmists_jax.runs.zero_shot import ZeroShotModel
+    from mmists_jax.runs.held_out import ScoredData
+    from mmists_jax.runs.pretrained import PretrainedModel
+    from mmists_jax.runs.run import Run
 
 log = logging.getLogger("mmists")
+
+
+@dataclasses.dataclass(frozen=True)
+class _ModelState:
+    """What `fit` or loading gives a forecaster. Copies of the forecaster may share it."""
+
+    model: "Run | PretrainedModel"
+    training_dataset: Dataset | None = None
+    scratch: ScratchDirectory | None = None  # holds a run that was given no directory
 
 
 class Forecaster:
@@ -79,10 +87,7 @@ class Forecaster:
         self.store = None if store is None else parse_path(store).absolute()
         self._static_table = static_table
         self._is_loaded = False  # `config` is then the run's, with the settings of its files
-        self._model: TrainedModel | None = None
-        self._pretrained: ZeroShotModel | None = None  # from `load_pretrained`, until `fit`
-        self._dataset: Dataset | None = None
-        self._scratch: ScratchDirectory | None = None  # holds a run with no directory
+        self._state: _ModelState | None = None
 
     @use_keywords()
     def fit(
@@ -102,48 +107,31 @@ class Forecaster:
             table: The observations. Defaults to the config's table or benchmark.
             notes: A table of id, time and text.
             static_table: A table with a row for each id.
-            refit: True goes on to train on all the data, once the held-out scores are settled.
-                Defaults to `train.refit`, or in a warm start to what the earlier fit did.
+            refit: True also trains on the validation and test rows, once they have been used to
+                choose and calibrate the model. Scores stay those from before that. Defaults to
+                `train.refit`, or else to true for a table.
             warm_start: True continues briefly from this forecaster's weights, if it has any.
             run: The directory to train in, where a stopped fit resumes. Temporary by default.
             extract: False requires an existing token store, and never imports torch.
         """
-        given, scratch = self._add_static_table(GivenTables(table, notes, static_table)), None
+        scratch = None
         if run is None:
             scratch = ScratchDirectory()
             run = scratch.path / "run"
-        path, parent = parse_path(run).absolute(), self._model if warm_start else None
-        if parent is None or parent.is_zero_shot:
-            config, parent = _resolve_config(self.config, given, refit), None
-            config = config.apply_settings(migrate_settings(config.get_changed_settings(), path))
-            dataset = build_dataset(config.data, read_source(config.data, given))
-            config = self._resolve_mllm(config, dataset, path)
-        else:
-            from mmists_jax.runs import warm_start as warm
-
-            if path.resolve() == parent.run.path.resolve():
-                raise InputError(f"a warm start leaves {run} as it is, so give it another --run")
-            config = inputs.inherit_config(self.config, table) if self._is_loaded else self.config
-            refit = (config.train.refit or parent.is_refit) if refit is None else refit
-            if self._is_mllm_auto:
-                config = config.apply_settings({"model.mllm": parent.config.model.mllm})
-            config = warm.resolve_config(_resolve_config(config, given, refit), parent)
-            dataset = warm.build_newer_dataset(config, given, parent)
-        release, backbone = (
-            (parent.spec.release, parent.backbone_directory) if parent else (None, None)
+        config = inherit_config(self.config, table) if self._is_loaded else self.config
+        request = fitting.FitRequest(
+            config=_set_refit(config, refit),
+            tables=self._collect_tables(table, notes, static_table),
+            is_mllm_auto=self._is_mllm_auto,
+            path=parse_path(run).absolute(),
+            store_root=self.store,
+            extract=extract,
         )
-        store = prepare_tokens(config, dataset, self.store, extract, release, backbone)
-
-        from mmists_jax.runs.directory import RunDirectory
-        from mmists_jax.training.stages import train_run
-
-        train_run(config, dataset, store, RunDirectory(path), self.store, parent)
-        self._model = _load_model(path, backbone)
-        self._pretrained, self._dataset, self._scratch = None, dataset, scratch
+        parent = self._state.model.get_trained_run() if warm_start and self._state else None
+        model, dataset = fitting.fit_run(request, parent)
+        self._state = _ModelState(model, dataset, scratch)
         if self._is_loaded:
-            self.config = self._model.config
-        elif parent is not None:
-            self.config = self.config.apply_settings({"data.cutoffs": config.data.cutoffs})
+            self.config = _clear_refit(model.config)
         return self
 
     @use_keywords()
@@ -180,22 +168,19 @@ class Forecaster:
             plot: An image file for a figure of the first id.
             **options: Column and parsing options, where they differ from the fitted table's.
         """
-        from mmists_jax.runs.prediction import predict_table
+        from mmists_jax.inference.prediction import predict_table
 
-        model, outputs = (
-            self._pretrained or self.model,
-            OutputColumns.parse_options(quantiles, thresholds),
-        )
-        given = self._add_static_table(GivenTables(table, notes, static_table))
-        histories = model.read_histories(given, options, mllm)
-        forecasts = predict_table(
-            model, histories, outputs, mllm, at=at, every=every, origin=origin
-        )
+        outputs = OutputColumns.parse_options(quantiles, thresholds)
+        tables = self._collect_tables(table, notes, static_table)
+        inputs = self._get_state().model.prepare_prediction(tables, options, mllm)
+        forecasts = predict_table(inputs, outputs, at=at, every=every, origin=origin)
         if plot is not None:
             from mmists_jax.reporting import forecast_figure, style
 
+            task = inputs.pipeline.task
+            figure = forecast_figure.draw_table(forecasts, inputs.table, task, inputs.config)
             with write_atomically(parse_path(plot)) as scratch:
-                style.save_figure(forecast_figure.draw_table(forecasts, *histories), scratch)
+                style.save_figure(figure, scratch)
             log.info(f"Drew the first id's forecasts into {plot}.")
         return forecasts
 
@@ -220,10 +205,11 @@ class Forecaster:
         """
         from mmists_jax.reporting.forecast_figure import draw_table
 
-        given = self._add_static_table(GivenTables(table, None, options.pop("static_table", None)))
-        model = self._pretrained or self._model or _load_pretrained_model(self.config)
-        histories = model.read_histories(given, options, mllm=False)
-        return draw_table(forecasts, *histories, id, variables)
+        tables = self._collect_tables(table, None, options.pop("static_table", None))
+        model = self._state.model if self._state else _load_pretrained_model(self.config)
+        inputs = model.prepare_prediction(tables, options, mllm=False)
+        task = inputs.pipeline.task
+        return draw_table(forecasts, inputs.table, task, inputs.config, id, variables)
 
     @use_keywords()
     def evaluate(
@@ -252,17 +238,16 @@ class Forecaster:
             save_forecasts: A CSV or Parquet file for the run's forecasts and their true values.
             **options: `static_table`, and column and parsing options, as in `predict`.
         """
-        from mmists_jax.runs.scoring import score_data
+        from mmists_jax.runs.scoring import evaluate_run
 
         outputs = OutputColumns.parse_options(None, thresholds)
-        outputs.check_variables(self.model.task.targets)
-        paths = options.get("static_table"), *self.model.config.data.list_paths()
+        paths = options.get("static_table"), *self._get_state().model.config.data.list_paths()
         check_not_input(save_forecasts, table, notes, forecasts, *paths)
         parsing = {name: options[name] for name in options if name in ("decimal", "encoding")}
         if forecasts is not None and table is None:  # the run stores its files' parsing options
             options = {name: options[name] for name in options.keys() - parsing.keys()}
         scored = self.load_evaluation_data(table, notes, split=split, mllm=mllm, **options)
-        return score_data(scored, split, outputs, importance, forecasts, parsing, save_forecasts)
+        return evaluate_run(scored, outputs, importance, forecasts, parsing, save_forecasts)
 
     @use_keywords()
     def compute_feature_importance(
@@ -282,10 +267,10 @@ class Forecaster:
         Args:
             table, notes, split, mllm, **options: What to score, as in `evaluate`.
         """
-        from mmists_jax.runs.importance import compute_permutation_importance
+        from mmists_jax.runs.scoring import compute_importance
 
         scored = self.load_evaluation_data(table, notes, split=split, mllm=mllm, **options)
-        return compute_permutation_importance(scored.model, scored.samples, scored.store)
+        return compute_importance(scored, scored.samples)
 
     @use_keywords()
     def run_backtest(
@@ -309,17 +294,19 @@ class Forecaster:
             table, notes, static_table: The data, as in `fit`.
             fold_count: The number of consecutive periods, or in a split by id, of groups of ids.
             quantiles, thresholds: The columns to return, as in `predict`.
-            refit: True also trains each fold on its validation rows.
+            refit: True also trains each fold on its validation rows. Defaults as in `fit`.
             run: A directory for the folds, where a stopped call resumes. Defaults to the cache.
         """
         outputs = OutputColumns.parse_options(quantiles, thresholds)
-        given = self._add_static_table(GivenTables(table, notes, static_table))
-        config = _resolve_config(self.config, given, refit)
-        if self._pretrained is not None:
+        tables = self._collect_tables(table, notes, static_table)
+        config = _set_refit(self.config, refit)
+        if self._is_pretrained:
             config = config.apply_settings({"train.epochs": 0})
-        folds = build_folds(config.data, given, fold_count)
+        config = fitting.resolve_config(config, tables)
+        folds = build_folds(config.data, tables, fold_count)
         outputs.check_variables(folds[0].dataset.task.targets)
-        config = self._resolve_mllm(config, folds[0].dataset, None)
+        if self._is_mllm_auto:
+            config = fitting.resolve_auto_mllm(config, folds[0].dataset)
 
         from mmists_jax.reporting.tables import format_fold_scores
         from mmists_jax.training.backtest import run_folds
@@ -355,25 +342,17 @@ class Forecaster:
             raise InputError(f"{path} exists and is not an .html page; write to another file")
         scored = self.load_evaluation_data(table, notes, split=split, mllm=mllm, **options)
         with write_atomically(path) as scratch:
-            scratch.write_text(render_page(scored, split), encoding="utf-8")
+            scratch.write_text(render_page(scored), encoding="utf-8")
         log.info(f"Wrote {path}.")
 
     @use_keywords()
     def save(self, path: StrPath) -> None:
-        """Copies the run, for `load` and the commands' `--run`.
+        """Writes this model, for `load` and the commands' `--run`. It overwrites nothing.
 
         Args:
             path: A new or empty directory.
         """
-        target = parse_path(path)
-        if self.model.run.has_copy_at(target):
-            return
-        if target.is_file() or (target.exists() and any(target.iterdir())):
-            raise InputError(
-                f"{target} already exists and is not an empty directory; choose another"
-            )
-        with write_atomically(target) as scratch:
-            write_files(scratch, read_files(self.model.run.path))
+        self._get_state().model.snapshot.write_copy(parse_path(path))
 
     @classmethod
     @use_keywords()
@@ -387,12 +366,15 @@ class Forecaster:
             store: The root directory of token stores. Defaults to the one that the run used.
             backbone: A directory with a copy of the run's MLLM, if that has moved.
         """
+        from mmists_jax.runs.loading import load_model
+
+        backbone_directory = None if backbone is None else _resolve_backbone(backbone)
+        model = load_model(parse_path(path).absolute(), backbone_directory)
         forecaster = cls(store=store)
-        forecaster._model = _load_model(
-            parse_path(path).absolute(), None if backbone is None else _resolve_backbone(backbone)
-        )
-        forecaster.config, forecaster._is_loaded = forecaster._model.config, True
-        forecaster._is_mllm_auto = False
+        forecaster._state = _ModelState(model)
+        forecaster.config = _clear_refit(model.config)
+        forecaster._is_loaded = True
+        forecaster._is_mllm_auto = forecaster._is_pretrained
         return forecaster
 
     @classmethod
@@ -405,7 +387,7 @@ class Forecaster:
         settings: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
-        """Returns a forecaster whose `predict` needs no training. `fit` adapts it to a table.
+        """Returns a forecaster that predicts and scores with no training. `fit` adapts it to a table.
 
         Args:
             history: How far the model looks back, such as "7d".
@@ -414,7 +396,7 @@ class Forecaster:
             **options: The table options of the constructor.
         """
         forecaster = cls(settings=settings, history=history, horizon=horizon, **options)
-        forecaster._pretrained = _load_pretrained_model(forecaster.config)
+        forecaster._state = _ModelState(_load_pretrained_model(forecaster.config))
         return forecaster
 
     def load_evaluation_data(
@@ -422,59 +404,85 @@ class Forecaster:
         table: Sources | None = None,
         notes: Source | None = None,
         static_table: Source | None = None,
+        *,
+        split: str,
+        mllm: bool = True,
         **options: Any,
-    ) -> inputs.ScoredData:
-        """The windows that `evaluate` scores with the same arguments, and their tokens."""
-        given = GivenTables(table, notes, static_table)
-        given = given if given.is_empty else self._add_static_table(given)
-        return inputs.load_evaluation_data(self.model, self.store, self._dataset, given, **options)
+    ) -> "ScoredData":
+        """Returns the windows that `evaluate` scores with the same arguments, and their tokens."""
+        from mmists_jax.runs.held_out import load_scored_data
+        from mmists_jax.runs.pretrained import PretrainedModel
 
-    def _resolve_mllm(self, config: Config, dataset: Dataset, run: Path | None) -> Config:
-        """Decides `mllm="auto"`. A run that was begun earlier goes on as it began."""
-        if not (self._is_mllm_auto and config.model.mllm):
-            return config
-        if run is not None and (run / "run.json").is_file() and (run / "config.yaml").is_file():
-            is_used = read_settings([run / "config.yaml"]).get("model.mllm", True)
-            return config.apply_settings({"model.mllm": is_used})
-        if config.data.benchmark or len(dataset.samples.table.notes):
-            return config
-        log.warning("The MLLM is off, as there are no notes; mllm=True or False makes the choice.")
-        return config.apply_settings({"model.mllm": False})
+        state = self._get_state()
+        tables = GivenTables(table, notes, static_table)
+        if not tables.is_empty:
+            tables = self._collect_tables(table, notes, static_table)
+        if isinstance(state.model, PretrainedModel):
+            return state.model.load_scored_data(tables, split, options)
+        dataset = state.training_dataset
+        return load_scored_data(self.model, self.store, dataset, tables, split, mllm, options)
 
-    def _add_static_table(self, given: GivenTables) -> GivenTables:
-        if given.static_table is not None:
-            return given
-        return GivenTables(given.table, given.notes, self._static_table)
+    @property
+    def model(self) -> "Run":
+        """The fitted run, with its task, weights and metadata."""
+        from mmists_jax.runs.run import Run
+
+        model = self._get_state().model
+        if not isinstance(model, Run):
+            raise InputError("a pretrained Forecaster has no run until it is fitted to a table")
+        return model
+
+    @property
+    def _is_pretrained(self) -> bool:
+        return self._state is not None and self._state.model.metadata is None
+
+    def _get_state(self) -> _ModelState:
+        if self._state is None:
+            raise InputError("this Forecaster is not trained; call fit, or use Forecaster.load")
+        return self._state
+
+    def _collect_tables(
+        self, table: Sources | None, notes: Source | None, static_table: Source | None
+    ) -> GivenTables:
+        return GivenTables(table, notes, self._static_table if static_table is None else static_table)
 
     def __repr__(self) -> str:
-        data, model = self.config.data, self._pretrained or self._model
+        data = self.config.data
         unfitted = f"history={data.history!r}, horizon={data.horizon!r}; not fitted"
-        return f"<Forecaster {model.describe() if model else unfitted}>"
+        return f"<Forecaster {self._state.model.describe() if self._state else unfitted}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the run's files, as `save` writes them, and none of the fitted table."""
-        model = self._model
+        """A pickle holds the model's files, as `save` writes them, and none of the fitted table."""
+        model = self._state and self._state.model
         return {
             "config": self.config,
             "store": self.store,
-            "run": model and (read_files(model.run.path), model.backbone_directory),
+            "run": model and (model.snapshot.files, model.backbone_directory),
             "static_table": self._static_table if is_path(self._static_table) else None,
             "is_loaded": self._is_loaded,
             "is_mllm_auto": self._is_mllm_auto,
-            "is_pretrained": self._pretrained is not None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.config, self.store = state["config"], state["store"]
-        self._static_table, self._is_loaded = state["static_table"], state["is_loaded"]
+        self.config = state["config"]
+        self.store = state["store"]
+        self._static_table = state["static_table"]
+        self._is_loaded = state["is_loaded"]
         self._is_mllm_auto = state["is_mllm_auto"]
-        self._pretrained = _load_pretrained_model(self.config) if state["is_pretrained"] else None
-        self._model, self._dataset, self._scratch = None, None, None
-        if state["run"] is not None:
-            files, backbone = state["run"]
-            self._scratch = ScratchDirectory()
-            write_files(self._scratch.path / "run", files)
-            self._model = _load_model(self._scratch.path / "run", backbone)
+        self._state = None
+        # Pickles of run format 2 have this key. They hold no prior, and the old default of `refit`.
+        if "is_pretrained" in state:
+            self.config = _clear_refit(self.config)
+        if state.get("is_pretrained"):
+            self._state = _ModelState(_load_pretrained_model(self.config))
+        elif state["run"] is not None:
+            from mmists_jax.runs.loading import load_model
+
+            files, backbone_directory = state["run"]
+            scratch = ScratchDirectory()
+            write_files(scratch.path / "run", files)
+            model = load_model(scratch.path / "run", backbone_directory)
+            self._state = _ModelState(model, scratch=scratch)
 
     def __copy__(self) -> Self:
         duplicate = object.__new__(type(self))
@@ -485,39 +493,23 @@ class Forecaster:
         # The model and the data are immutable, and `fit` replaces them, so copies can share them.
         return copy.copy(self)
 
-    @property
-    def model(self) -> "TrainedModel":
-        if self._pretrained is not None:
-            raise InputError(
-                "a pretrained Forecaster has no run to score or save; for one without training, "
-                "use Forecaster(..., settings={'train.epochs': 0}).fit(table)"
-            )
-        if self._model is None:
-            raise InputError("this Forecaster is not trained; call fit, or use Forecaster.load")
-        return self._model
-
-
-def _load_model(path: Path, backbone: str | None = None) -> "TrainedModel":
-    from mmists_jax.runs.trained_model import TrainedModel
-
-    return TrainedModel(path, backbone)
-
 
 def _resolve_backbone(backbone: StrPath) -> str:
     path = parse_path(backbone)
     return str(path.absolute()) if path.is_dir() else os.fspath(backbone)
 
 
-def _load_pretrained_model(config: Config) -> "ZeroShotModel":
-    from mmists_jax.runs.zero_shot import ZeroShotModel
+def _load_pretrained_model(config: Config) -> "PretrainedModel":
+    from mmists_jax.prior.registry import get_weights_path
+    from mmists_jax.runs.pretrained import PretrainedModel
 
-    return ZeroShotModel(config)
+    return PretrainedModel.load(config, get_weights_path(config.model))
 
 
-def _resolve_config(config: Config, given: GivenTables, refit: bool | None) -> Config:
-    """Records the paths of the given tables. A table in memory has none."""
-    settings: dict[str, Any] = {} if refit is None else {"train.refit": refit}
-    for key, source in zip(DATA_PATH_SETTINGS, given.sources, strict=True):
-        if source is not None:
-            settings[key] = source if is_on_disk(source) else None
-    return config.apply_settings(settings).resolve_paths()
+def _set_refit(config: Config, refit: bool | None) -> Config:
+    return config if refit is None else config.apply_settings({"train.refit": refit})
+
+
+def _clear_refit(config: Config) -> Config:
+    """A run records whether it was refitted, which is no choice for the next fit."""
+    return config.apply_settings({"train.refit": None})

@@ -3,7 +3,7 @@
 import sys
 
 from mmists_jax.cli import options, runner
-from mmists_jax.migration import get_format_1_settings
+from mmists_jax.migration import get_migrated_settings
 from mmists_jax.paths import parse_path
 
 
@@ -37,7 +37,7 @@ def main() -> None:
     settings = options.get_source_settings(arguments)
     if arguments.init_from:
         from mmists_jax.config import read_settings
-        from mmists_jax.runs.inputs import inherit_config
+        from mmists_jax.runs.table_settings import inherit_config
 
         backbone = settings.pop("embed.backbone", None)
         forecaster = Forecaster.load(arguments.init_from, store=arguments.store, backbone=backbone)
@@ -60,7 +60,7 @@ def main() -> None:
         add_train_options(train_parser)
         hint = " (train needs the same options as extract, which needs mmists[embed], or --no-mllm)"
         source = train_parser.parse_known_args(sys.argv[1:])[1]
-        if get_format_1_settings(parse_path(arguments.run)):  # format 1 has other defaults
+        if get_migrated_settings(parse_path(arguments.run)):  # its format has other defaults
             source = ["--config", str(parse_path(arguments.run) / "config.yaml"), *source]
         raise problem.add_extract_command(source, hint) from None
 

@@ -12,7 +12,7 @@ from embed.backbone.devices import get_precision_options
 from embed.backbone.qwen2_vl import Qwen2VL
 from embed.backbone.smolvlm import SmolVLM
 from embed.backbone.vision import Vision
-from mmists_jax.embeddings.spec import NoteSpec, Spec
+from mmists_jax.embeddings.spec import Spec
 from mmists_jax.errors import InputError, format_names
 
 # By the `model_type` of config.json.
@@ -35,8 +35,9 @@ def load_parts(spec: Spec, directory: Path, device: torch.device) -> Parts:
 
 
 def _read_parts(spec: Spec, directory: Path, device: torch.device) -> Parts:
-    setting = "note_layers" if isinstance(spec, NoteSpec) else "layer"
-    name, layer = spec.config.backbone, getattr(spec.config, setting)
+    setting = spec.layer_setting
+    name = spec.config.backbone
+    layer = getattr(spec.config, setting)
     architecture = json.loads((directory / "config.json").read_bytes()).get("model_type")
     if not (family := FAMILIES.get(architecture)):
         raise InputError(

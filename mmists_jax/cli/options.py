@@ -175,7 +175,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--refit",
             action=argparse.BooleanOptionalAction,
-            help="after scoring, train on the held-out rows too",
+            help="after calibration, train on the held-out rows too; default: yes for a table",
         )
 
     def add_store(self) -> None:

@@ -31,10 +31,15 @@ WINDOW = np.dtype(
 
 
 class PriorForecasts(NamedTuple):
+    """The prior's forecast of each query, and what its table statistics show about the series."""
+
     knots: Float[np.ndarray, "queries knots"]  # in the data's units
     hidden: Float[np.ndarray, "queries width"]
-    is_nonnegative: Bool[np.ndarray, " queries"]  # every value that the prior saw was
     row_count: Float[np.ndarray, " queries"]  # of the variable, in the table statistics
+    # Where no value is negative, exactly one of these two is true.
+    is_bounded_at_zero: Bool[np.ndarray, " queries"]
+    may_cross_zero: Bool[np.ndarray, " queries"]
+    tails: Float[np.ndarray, "queries 5"]  # as in `Forecasts`; all 0 unless changes are rare
 
 
 @dataclasses.dataclass(frozen=True)

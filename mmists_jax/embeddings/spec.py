@@ -4,11 +4,11 @@ import dataclasses
 import hashlib
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from mmists_jax.config import Config, EmbedConfig
+from mmists_jax.config import Config, EmbedConfig, MllmMode
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.task import Task
 from mmists_jax.embeddings import image, prompt
@@ -49,6 +49,8 @@ class EmbeddingSpec:
     description: str
     task: Task
     release: Release | None = None  # pins a trained run to the backbone that it was trained with
+    mode: ClassVar[MllmMode] = "fusion"
+    layer_setting: ClassVar[str] = "layer"  # the field of `config` with the last layer to run
 
     @property
     def fixed_text(self) -> str:
@@ -95,7 +97,10 @@ class NoteSpec:
 
     config: EmbedConfig
     release: Release | None = None
-    fixed_text, image_side = "", 0
+    mode: ClassVar[MllmMode] = "notes"
+    layer_setting: ClassVar[str] = "note_layers"
+    fixed_text: ClassVar[str] = ""
+    image_side: ClassVar[int] = 0
 
     def select_inputs(self, samples: Samples) -> Texts:
         return np.unique(samples.table.notes.text)
@@ -122,7 +127,8 @@ Spec = EmbeddingSpec | NoteSpec
 
 
 def build_spec(config: Config, task: Task, has_notes: bool, release: Release | None = None) -> Spec:
-    if has_notes and config.embed.reads_notes_separately:
+    """Returns the spec of the store that `config` needs for a table with or without notes."""
+    if config.embed.get_mllm_mode(has_notes) == "notes":
         return NoteSpec(config.embed, release)
     return EmbeddingSpec(config.embed, config.data.description, task, release)
 

@@ -139,6 +139,13 @@ class TokenStore:
         """The shared rows, and all the others, of which the caller will read `read_count`."""
         return _unpack_states(self._shared), _unpack_states(self._get_mapped_rows(read_count))
 
+    def read_first_tokens(
+        self, indices: Int[np.ndarray, " samples"]
+    ) -> Float[np.ndarray, "samples width"]:
+        """Returns each sample's first hidden state, which for a note is its only one."""
+        rows = self._get_mapped_rows(len(indices))[self.get_row_ranges(indices)[:, 0]]
+        return _unpack_states(rows).hidden.astype(np.float32)
+
     def _resolve_indices(self, indices: Any) -> Any:
         return indices
 
@@ -211,19 +218,6 @@ class ShuffledStore(TokenStore):
 
     def _resolve_indices(self, indices: Any) -> Any:
         return self._order[indices]
-
-
-class NoteStore(TokenStore):
-    """A store whose samples are a table's distinct notes, in sorted order, with one row each."""
-
-    def __init__(self, directory: Path, texts: Texts) -> None:
-        super().__init__(directory)
-        self._texts = texts
-
-    def read_vectors(self, texts: Texts) -> Float[np.ndarray, "notes width"]:
-        rows = self._tokens[np.searchsorted(self._texts, texts)]
-        self._map_tokens()
-        return _unpack_states(rows).hidden.astype(np.float32)
 
 
 def compute_store_size(lengths: Int[np.ndarray, " samples"], width: int) -> int:

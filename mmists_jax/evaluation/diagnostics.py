@@ -10,9 +10,9 @@ from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.task import Task
 from mmists_jax.errors import format_names
 from mmists_jax.evaluation.metrics import count_targets, select_scored_variables, to_score_units
-from mmists_jax.inference.interval_calibration import MIN_CALIBRATION_TARGET_COUNT
 
 MIN_COVERAGE = 0.65
+MIN_COVERAGE_TARGET_COUNT = 30
 LARGEST_ERROR_FRACTION = 0.01
 
 
@@ -39,7 +39,7 @@ def list_score_warnings(result: dict[str, Any], split: str) -> list[str]:
     narrow = [
         variable
         for variable, variable_scores in result.get("per_variable", {}).items()
-        if variable_scores["targets"] >= MIN_CALIBRATION_TARGET_COUNT
+        if variable_scores["targets"] >= MIN_COVERAGE_TARGET_COUNT
         and variable_scores["coverage"] < MIN_COVERAGE
     ]
     if narrow:

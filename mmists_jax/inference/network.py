@@ -158,10 +158,14 @@ class Network:
         return jax.tree.map(lambda x: x.mean(axis=0), outputs)
 
     def prepare_forward(self, weights: Ensemble, store: TokenStore | None) -> None:
-        """Compiles or loads the forward pass, by running it on an empty batch."""
-        nothing = Samples.build_empty(self.batcher.task.variables)
-        batch = np.arange(0), *self._prepare_batch(nothing, self.batcher.layout, store)
-        jax.block_until_ready(next(self.iterate_outputs(weights, [batch])))
+        """Compiles or loads the forward pass, by running it on an empty batch once."""
+
+        def run_empty_batch() -> None:
+            nothing = Samples.build_empty(self.batcher.task.variables)
+            batch = np.arange(0), *self._prepare_batch(nothing, self.batcher.layout, store)
+            jax.block_until_ready(next(self.iterate_outputs(weights, [batch])))
+
+        self.share_program(("prepared", self.batcher.layout, store is None), run_empty_batch)
 
     def _prepare_batch(
         self, samples: Samples, layout: Layout, store: TokenStore | None

@@ -13,6 +13,7 @@ from mmists_jax.data.levels import KNOT_LOGITS
 from mmists_jax.data.ragged import compute_offsets, find_run_starts
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.task import Task
+from mmists_jax.embeddings.readers import NoteReader
 from mmists_jax.notes import pairs
 
 VectorReader = Callable[[Shaped[np.ndarray, " notes"]], Float[np.ndarray, "notes width"]]
@@ -70,34 +71,16 @@ class NoteCorrection:
         }
         return NoteCorrection.from_arrays(arrays)
 
-    def correct_forecasts(
-        self,
-        forecasts: Forecasts,
-        samples: Samples,
-        task: Task,
-        read_vectors: VectorReader,
-        shuffle_seed: int | None = None,
-    ) -> Forecasts:
-        """A window with no note keeps its forecasts."""
-        if not self.is_active:
-            return forecasts
-        variable, shift = forecasts.queries.variable, np.zeros(len(forecasts.point))
-        is_noted = np.zeros(len(shift), bool)
-        for part in self.iterate_contributions(
-            forecasts, samples, task, read_vectors, shuffle_seed
-        ):
-            np.add.at(shift, part.query, part.value)
-            is_noted[part.query] = True
-        shift *= task.scaling.scale[variable]
-        knots, (low, median, high) = forecasts.knots, forecasts.compute_quantiles().T
-        deviation = (high - low) / NORMAL_INTERVAL_WIDTH
-        error = self.relative_errors[variable] * shift
-        added = np.divide(error, deviation, out=np.zeros_like(shift), where=deviation > 0)
-        factor = np.hypot(self.spread_factors[variable], added).clip(max=MAX_SPREAD_FACTOR)
-        stretch = np.where(is_noted, factor - 1, 0)[:, None] * (knots - median[:, None])
-        change = _compute_shift_weights(forecasts) * (shift[:, None] + stretch)
-        point, knots = forecasts.point + shift, np.sort(knots + change, axis=1)
-        return dataclasses.replace(forecasts, point=point, knots=knots)
+    def extend_variables(self, task: Task) -> "NoteCorrection":
+        """Returns the correction for a task with further variables, which no note changes."""
+        arrays = vars(NoteCorrection.build_empty(task))
+        for name in ("mix", "ranges", "spread_factors", "relative_errors"):
+            arrays[name][: len(self.mix)] = getattr(self, name)
+        padding = (0, 0), (0, len(task.variables) - len(self.mix)), (0, 0)
+        arrays["timing_weights"] = np.pad(self.timing_weights, padding)
+        arrays["text_weights"] = self.text_weights
+        arrays["text_biases"] = self.text_biases
+        return NoteCorrection(**arrays)
 
     def iterate_contributions(
         self,
@@ -150,6 +133,38 @@ class NoteCorrection:
             products = read_vectors(distinct[rows]) @ self.text_weights
             scores[:, rows, 1:] = products + self.text_biases[:, None]
         return scores[:, index]
+
+
+@dataclasses.dataclass(frozen=True)
+class NoteShift:
+    """A `Postprocessor` that applies a note correction. A window with no note is unchanged."""
+
+    correction: NoteCorrection
+    task: Task
+    reader: NoteReader
+    shuffle_seed: int | None = None
+
+    def apply(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+        correction = self.correction
+        if not correction.is_active:
+            return forecasts
+        variable = forecasts.queries.variable
+        shift = np.zeros(len(variable))
+        has_note = np.zeros(len(variable), bool)
+        arguments = self.task, self.reader.read_vectors, self.shuffle_seed
+        for part in correction.iterate_contributions(forecasts, samples, *arguments):
+            np.add.at(shift, part.query, part.value)
+            has_note[part.query] = True
+        shift *= self.task.scaling.scale[variable]
+        low, median, high = forecasts.compute_quantiles().T
+        deviation = (high - low) / NORMAL_INTERVAL_WIDTH
+        error = correction.relative_errors[variable] * shift
+        added = np.divide(error, deviation, out=np.zeros_like(shift), where=deviation > 0)
+        factor = np.hypot(correction.spread_factors[variable], added).clip(max=MAX_SPREAD_FACTOR)
+        stretch = np.where(has_note, factor - 1, 0)[:, None] * (forecasts.knots - median[:, None])
+        change = _compute_shift_weights(forecasts) * (shift[:, None] + stretch)
+        knots = np.sort(forecasts.knots + change, axis=1)
+        return dataclasses.replace(forecasts, point=forecasts.point + shift, knots=knots)
 
 
 def _compute_shift_weights(forecasts: Forecasts) -> Float[np.ndarray, "queries knots"]:

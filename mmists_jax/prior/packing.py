@@ -35,6 +35,7 @@ def pack_series(
     query_series: Int[np.ndarray, " queries"],
     query_time: Float[np.ndarray, " queries"],
     statistics: Float[np.ndarray, "series columns"],
+    zero: Float[np.ndarray, " series"],
     frequency: Float[np.ndarray, " 3"],
 ) -> Iterator[PackedSeries]:
     """Yields batches of the series `cell` of `history`. Times are in history lengths."""
@@ -72,7 +73,7 @@ def pack_series(
                 mask=mask,
                 query_time=query_time[query],
                 frequency=np.tile(frequency, (row_count, 1)),
-                zero=-offset / unit,
+                zero=(zero[owner] - offset) / unit,
                 table=table._replace(
                     quantiles=(table.quantiles - offset[:, None]) / unit[:, None],
                     deviation=table.deviation / unit,

@@ -85,7 +85,8 @@ def draw_learning_curve(metrics: list[dict[str, Any]]) -> Figure:
     figure = Figure((9, 2.6), layout="constrained")
     labels = {"train_loss": "training loss", "val_mse": "validation MSE"}
     for axes, (key, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
-        axes.plot([line["epoch"] for line in metrics], [line[key] for line in metrics], marker=".")
+        values = [line.get(key, np.nan) for line in metrics]  # a small update has no validation
+        axes.plot([line["epoch"] for line in metrics], values, marker=".")
         axes.set(xlabel="epoch", ylabel=label)
     return figure
 

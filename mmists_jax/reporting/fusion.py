@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from mmists_jax.data.samples import Samples
 from mmists_jax.embeddings.store import TokenStore
-from mmists_jax.runs.trained_model import TrainedModel
+from mmists_jax.runs.run import TrainedRun
 
 INSPECTED_CELLS = 5_000
 
@@ -18,12 +18,13 @@ class Fusion(NamedTuple):
     gate: Float[np.ndarray, "samples variables"]
 
 
-def inspect_fusion(model: TrainedModel, samples: Samples, store: TokenStore) -> Fusion:
+def inspect_fusion(run: TrainedRun, samples: Samples, store: TokenStore) -> Fusion:
     """Runs the model on an evenly spaced subset of `samples`."""
-    samples = samples[:: max(1, len(samples) * len(model.task.variables) // INSPECTED_CELLS)]
+    samples = samples[:: max(1, len(samples) * len(run.task.variables) // INSPECTED_CELLS)]
     batches = []
-    prepared = model.network.iterate_batches(samples, store)
-    for batched, _, output in model.network.iterate_outputs(model.weights, prepared):
+    network = run.builder.network
+    prepared = network.iterate_batches(samples, store)
+    for batched, _, output in network.iterate_outputs(run.weights, prepared):
         attention, gate = (np.asarray(x)[: len(batched)] for x in (output.alignment, output.gate))
         batches.append(Fusion(attention, samples[batched].gather_histories().missing_rate, gate))
     return Fusion(*map(np.concatenate, zip(*batches, strict=True)))

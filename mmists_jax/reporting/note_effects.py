@@ -5,19 +5,27 @@ import pandas as pd
 
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.times import format_time
-from mmists_jax.embeddings.store import NoteStore
-from mmists_jax.runs.trained_model import TrainedModel
+from mmists_jax.data.forecasts import Forecasts
+from mmists_jax.embeddings.readers import NoteReader
+from mmists_jax.runs.run import TrainedRun
 
-SHOWN_NOTE_COUNT, MAX_TEXT_LENGTH = 10, 400
+SHOWN_NOTE_COUNT = 10
+MAX_TEXT_LENGTH = 400
 
 
 def list_largest_note_effects(
-    model: TrainedModel, samples: Samples, store: NoteStore
+    run: TrainedRun, samples: Samples, reader: NoteReader, final: Forecasts
 ) -> pd.DataFrame:
     """Each note with the forecast that it moved the most, in standard deviations, largest first."""
-    task, table, correction = model.task, samples.table, model.note_correction
-    forecasts, largest = model.compute_uncorrected_forecasts(samples), []
-    arguments = forecasts, samples, task, store.read_vectors, model.config.train.shuffle_seed
+    task = run.task
+    table = samples.table
+    correction = run.note_correction
+    if correction is None:
+        return pd.DataFrame()
+    pipeline = run.builder.build_uncorrected_pipeline(run.weights, run.best)
+    forecasts = pipeline.compute_forecasts(samples)
+    largest = []
+    arguments = forecasts, samples, task, reader.read_vectors, run.config.train.shuffle_seed
     for terms in correction.iterate_contributions(*arguments):
         sums = pd.Series(terms.value).groupby([terms.note, terms.query]).sum()
         largest.append(_select_largest(sums[sums != 0]))
@@ -25,7 +33,7 @@ def list_largest_note_effects(
     if effects.empty:
         return pd.DataFrame()
     note, query = (effects.index.get_level_values(level).to_numpy() for level in (0, 1))
-    variable, final = forecasts.queries.variable[query], model.compute_forecasts(samples, store)
+    variable = forecasts.queries.variable[query]
     times = samples.future.time[samples.locate_queries()[query]]
     texts = pd.Series(table.notes.text[note], dtype=str)
     rows = {

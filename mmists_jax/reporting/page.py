@@ -16,7 +16,7 @@ from mmists_jax.data.samples import Samples
 from mmists_jax.data.table import Observations, get_variable_indices
 from mmists_jax.data.task import Task
 from mmists_jax.embeddings.spec import EmbeddingSpec
-from mmists_jax.embeddings.store import NoteStore, TokenStore
+from mmists_jax.embeddings.store import TokenStore
 from mmists_jax.errors import InputError
 from mmists_jax.evaluation.diagnostics import list_score_warnings
 from mmists_jax.evaluation.metrics import find_scored_queries, to_score_units
@@ -24,9 +24,15 @@ from mmists_jax.features.naive import compute_naive_forecasts
 from mmists_jax.reporting import figures, fusion, style, tables
 from mmists_jax.reporting.forecast_figure import draw_forecasts
 from mmists_jax.reporting.note_effects import list_largest_note_effects
-from mmists_jax.runs.inputs import ScoredData
-from mmists_jax.runs.scoring import compute_scored_importance
-from mmists_jax.runs.trained_model import TrainedModel
+from mmists_jax.embeddings.readers import NoteReader
+from mmists_jax.inference.pipeline import Pipeline
+from mmists_jax.runs.held_out import ScoredData
+from mmists_jax.runs.run import TrainedRun
+from mmists_jax.runs.scoring import (
+    compute_selection_importance,
+    forecast_scored_data,
+    score_forecasts,
+)
 
 EXAMPLES = 3
 CURVE_POINTS = 40
@@ -47,55 +53,61 @@ tbody th, .notes td, .notes th { text-align: left; vertical-align: top }
 <h1>mmists report</h1>"""
 
 
-def render_page(scored: ScoredData, split: str) -> str:
-    model, _, samples, store, trained_count = scored
-    forecasts = model.compute_forecasts(samples, store)
-    result = model.compute_scores(samples, store, split, forecasts)
-    result["trained_samples"] = trained_count
-    last_value, worst = compute_naive_forecasts(samples)[:, 0], _select_worst(forecasts, model.task)
+def render_page(scored: ScoredData) -> str:
+    """Returns the whole HTML document."""
+    scored, forecasts = forecast_scored_data(scored)
+    run = scored.run
+    samples = scored.samples
+    pipeline = scored.build_pipeline()
+    result = score_forecasts(scored, forecasts)
+    last_value = compute_naive_forecasts(samples)[:, 0]
+    worst = _select_worst(forecasts, run.task)
     examples = _select_examples(samples)
-    warnings = list_score_warnings(result, split)
+    mllm_effect = [tables.format_mllm_effect(result)] if result["mllm"] else []
+    warnings = list_score_warnings(result, scored.split)
+    lead_time_errors = figures.draw_lead_time_errors(forecasts, last_value, run.task)
+    epochs = run.snapshot.parse_metrics()
     parts = [
         _HEAD,
-        f"<p>{html.escape(model.config.data.description)}</p>",
+        f"<p>{html.escape(run.config.data.description)}</p>",
         f"<h2>Scores</h2><p>{html.escape(tables.format_summary_line(result))}</p>",
         tables.build_overall_table(result).to_html(border=0),
-        f"<p>{html.escape(tables.SKILL_LEGEND)}</p>",
-        *(
-            [f"<p>{html.escape(tables.format_mllm_effect(result))}</p>"]
-            if store is not None
-            else []
-        ),
+        *(f"<p>{html.escape(text)}</p>" for text in (tables.SKILL_LEGEND, *mllm_effect)),
         *(f"<p><strong>{html.escape(text)}</strong></p>" for text in warnings),
         "<h2>Forecasts</h2><p>Windows spread evenly through the split, not chosen by their "
         "errors.</p>",
-        *(_render_forecast(model, examples[i : i + 1], store) for i in range(len(examples))),
+        *(_render_forecast(pipeline, examples[i : i + 1]) for i in range(len(examples))),
         "<h2>The worst windows</h2><p>Those that add the most to the MSE, each with the variable "
         "that adds the most.</p>",
-        *(_render_forecast(model, samples[i : i + 1], store, [name]) for i, name in worst),
+        *(_render_forecast(pipeline, samples[i : i + 1], [name]) for i, name in worst),
         "<h2>Errors by lead time</h2>",
-        _render_figure(
-            figures.draw_lead_time_errors(forecasts, last_value, model.task), "errors by lead time"
-        ),
+        _render_figure(lead_time_errors, "errors by lead time"),
         "<h2>Calibration</h2><p>Calibrated quantiles lie on the diagonal.</p>",
         _render_figure(figures.draw_calibration(forecasts), "calibration"),
         *_render_importance(scored),
         "<h2>Learning curve</h2>",
-        "<p>This is the pretrained prior, with no training.</p>"
-        if model.is_zero_shot
-        else _render_figure(
-            figures.draw_learning_curve(model.run.read_metrics()), "learning curve"
-        ),
+        _render_figure(figures.draw_learning_curve(epochs), "learning curve")
+        if epochs
+        else "<p>This is the pretrained prior, with no training.</p>",
         "<h2>Errors by variable</h2>",
         _render_figure(figures.draw_variable_errors(result), "errors by variable"),
         tables.build_variable_table(result).to_html(border=0),
+        *_render_mllm(scored, forecasts, examples),
     ]
-    if store is None:
-        return "\n".join([*parts, "<h2>The MLLM</h2><p>These forecasts were made without it.</p>"])
-    if isinstance(store, NoteStore):
-        return "\n".join([*parts, *_render_note_effects(model, samples, store)])
-    joining = _render_fusion(model, samples, store) if model.config.model.alignment else ()
-    return "\n".join([*parts, *_render_mllm_input(model, examples), *joining])
+    return "\n".join(parts)
+
+
+def _render_mllm(scored: ScoredData, forecasts: Forecasts, examples: Samples) -> Iterator[str]:
+    run = scored.run.get_trained_run()
+    stores = scored.stores
+    if run and stores.notes:
+        yield from _render_note_effects(run, scored.samples, stores.notes, forecasts)
+    elif run and stores.tokens:
+        yield from _render_mllm_input(run, examples)
+        if run.config.model.alignment:
+            yield from _render_fusion(run, scored.samples, stores.tokens.store)
+    else:
+        yield "<h2>The MLLM</h2><p>These forecasts were made without it.</p>"
 
 
 def _select_examples(samples: Samples) -> Samples:
@@ -117,7 +129,7 @@ def _select_worst(forecasts: Forecasts, task: Task) -> list[tuple[int, str]]:
 def _render_importance(scored: ScoredData) -> Iterator[str]:
     yield "<h2>Feature importance</h2>"
     try:
-        importance = compute_scored_importance(scored)
+        importance = compute_selection_importance(scored)
     except InputError as error:  # too few windows, or no backbone to read the exchanged notes
         yield f"<p>Not measured: {html.escape(str(error))}.</p>"
         return
@@ -125,16 +137,16 @@ def _render_importance(scored: ScoredData) -> Iterator[str]:
     yield _render_figure(figures.draw_importance(importance), "feature importance")
 
 
-def _render_forecast(
-    model: TrainedModel, sample: Samples, store: TokenStore | None, shown: list[str] | None = None
-) -> str:
-    task, windows = model.task, sample.windows.copy()
+def _render_forecast(pipeline: Pipeline, sample: Samples, shown: list[str] | None = None) -> str:
+    task = pipeline.task
+    windows = sample.windows.copy()
     targets = get_variable_indices(task.targets, task.variables)
     lead, variable = np.meshgrid(np.linspace(0, task.horizon, CURVE_POINTS), targets)
     windows["queries"] = 0, lead.size
-    record, time = windows["record"].repeat(lead.size), windows["origin"] + lead.ravel()
+    record = windows["record"].repeat(lead.size)
+    time = windows["origin"] + lead.ravel()
     grid = Observations(record, time, variable.ravel(), np.full(lead.size, np.nan))
-    curves = model.compute_forecasts(Samples(sample.table, grid, windows), store)
+    curves = pipeline.compute_forecasts(Samples(sample.table, grid, windows))
     origin = encode_origins(sample, task)[0]
     rows = pd.DataFrame(curves.to_columns()).assign(
         time=time, variable=grid.variable, origin=origin
@@ -143,9 +155,9 @@ def _render_forecast(
     return _render_figure(figure, "forecasts")
 
 
-def _render_note_effects(model: TrainedModel, samples: Samples, store: NoteStore) -> Iterator[str]:
+def _render_note_effects(run: TrainedRun, samples: Samples, reader: NoteReader, forecasts: Forecasts) -> Iterator[str]:
     yield "<h2>The notes that moved forecasts the most</h2>"
-    if (effects := list_largest_note_effects(model, samples, store)).empty:
+    if (effects := list_largest_note_effects(run, samples, reader, forecasts)).empty:
         yield "<p>None: these windows have no notes, or the notes gained nothing in training.</p>"
         return
     yield "<p>Each note is shown with the forecast that it changed the most. The change is that"
@@ -153,13 +165,14 @@ def _render_note_effects(model: TrainedModel, samples: Samples, store: NoteStore
     yield effects.to_html(border=0, index=False, classes="notes")
 
 
-def _render_mllm_input(model: TrainedModel, examples: Samples) -> Iterator[str]:
-    assert isinstance(model.spec, EmbeddingSpec)
-    sample_input, config = model.spec.build_sample_input(examples, 0), model.spec.config
+def _render_mllm_input(run: TrainedRun, examples: Samples) -> Iterator[str]:
+    config = run.config.embed
+    spec = EmbeddingSpec(config, run.config.data.description, run.task)
+    sample_input = spec.build_sample_input(examples, 0)
     pieces = [
-        model.spec.fixed_text,
+        spec.fixed_text,
         "[the image]" if config.image else "",
-        model.extractor.decode_notes(sample_input.notes) if sample_input.notes else "",
+        run.extractor.decode_notes(sample_input.notes) if sample_input.notes else "",
         "".join(sample_input.statistics),
     ]
     prompt = "\n".join(piece.strip() for piece in pieces if piece)
@@ -174,10 +187,10 @@ def _render_mllm_input(model: TrainedModel, examples: Samples) -> Iterator[str]:
     yield f"<pre>{html.escape(prompt)}</pre>"
 
 
-def _render_fusion(model: TrainedModel, samples: Samples, store: TokenStore) -> Iterator[str]:
-    attention, missing_rate, gate = fusion.inspect_fusion(model, samples, store)
+def _render_fusion(run: TrainedRun, samples: Samples, store: TokenStore) -> Iterator[str]:
+    attention, missing_rate, gate = fusion.inspect_fusion(run, samples, store)
     yield "<h2>Alignment attention</h2>"
-    attention_map = figures.draw_attention_map(attention.mean(axis=0), model.task.variables)
+    attention_map = figures.draw_attention_map(attention.mean(axis=0), run.task.variables)
     yield _render_figure(attention_map, "alignment attention")
     yield "<h2>Gate weight against missing rate</h2>"
     yield "<p>A point for each variable of each window.</p>"

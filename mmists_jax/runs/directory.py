@@ -1,7 +1,6 @@
-"""The run directory, as docs/formats.md describes it."""
+"""The run directory, as docs/reference.md describes it."""
 
 import contextlib
-import filecmp
 import json
 from pathlib import Path
 from typing import Any
@@ -9,96 +8,142 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from mmists_jax.batching.batcher import Batcher
-from mmists_jax.batching.layout import Layout
 from mmists_jax.config import PATH_SETTINGS, Config, load_config
 from mmists_jax.data.overlap import Digests
-from mmists_jax.data.scaling import Vector
-from mmists_jax.data.task import Task
-from mmists_jax.embeddings.release import Release
-from mmists_jax.embeddings.scaling import TokenScaling
 from mmists_jax.errors import InputError
-from mmists_jax.evaluation.baselines import BaselineParameters
 from mmists_jax.filesystem import write_atomically, write_text
-from mmists_jax.prior.inference import PretrainedPrior
-from mmists_jax.runs import checkpoints
+from mmists_jax.prior.base import Prior
+from mmists_jax.prior.registry import get_weights_path, load_prior
 from mmists_jax.runs.event_log import append_events
+from mmists_jax.runs.metadata import FORMAT_VERSION, RunMetadata, parse_metadata
 
-FORMAT_VERSION = 2
-
-
-class RunMetadata(pydantic.BaseModel, frozen=True):
-    """The contents of run.json."""
-
-    format_version: int = FORMAT_VERSION
-    data_digest: str
-    task: Task
-    notes: bool  # whether it was trained with any
-    layout: Layout
-    token_scaling: TokenScaling | None
-    release: Release | None
-    store_root: str | None  # None for the default
-    settings: dict[str, Any] = {}  # to notice an edit of config.yaml
-    prior_statistics: Vector | None = None  # of the train split, with a row for each variable
-    baselines: BaselineParameters | None = None  # None in run format 1
-    end_time: float | None = None  # of the last target, in a split by time
-    initial_weights_digest: str | None = None  # of a warm start
-
-    def build_batcher(self, config: Config, prior: PretrainedPrior | None = None) -> Batcher:
-        prior_width = 0 if prior is None else prior.width
-        return Batcher(self.task, config.model, self.layout, self.token_scaling, prior_width)
+CONFIG = "config.yaml"
+METADATA = "run.json"
+PRIOR_WEIGHTS = "prior.safetensors"
+METRICS = "metrics.jsonl"
+EVENTS = "events.out.tfevents.metrics"
+TRAINING_DIGESTS = "training_digests.npy"
+FIRST_STAGE_MASK = "first_stage_mask.npy"
+INHERITED_DIGESTS = "inherited_digests.npy"
+UNFINISHED = "unfinished"
+CHECKPOINTS = "checkpoints"
+REFIT = "refit"
+ENTRY_NAMES = (
+    *(CONFIG, METADATA, PRIOR_WEIGHTS, METRICS, EVENTS),
+    *(TRAINING_DIGESTS, FIRST_STAGE_MASK, INHERITED_DIGESTS, UNFINISHED, CHECKPOINTS, REFIT),
+)
 
 
-def _migrate_metadata(metadata: RunMetadata, config: Config) -> RunMetadata:
-    if metadata.format_version > 1 or config.data.benchmark:
-        return metadata
-    unscored = metadata.task.scaling.list_unscaled(metadata.task.variables)
-    task = metadata.task.model_copy(update={"unscored_variables": unscored})
-    return metadata.model_copy(update={"task": task})
+def parse_metrics(content: bytes) -> list[dict[str, Any]]:
+    """Returns the lines of a metrics.jsonl, one for each epoch."""
+    lines = []
+    for line in content.splitlines():
+        with contextlib.suppress(ValueError):  # a line that a kill or a full disk truncated
+            lines.append(json.loads(line))
+    return lines
 
 
 class RunDirectory:
+    """The paths of a run, and the files that training writes there."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.best, self.latest = path / "checkpoints" / "best", path / "checkpoints" / "latest"
-        self.note_correction = path / "checkpoints" / "notes"
-        self.unfinished = path / "unfinished"
-        self._training_digests = path / "training_digests.npy"
-        self._inherited_digests = path / "inherited_digests.npy"
-        self.prior_weights = path / "prior.safetensors"
-        self._events = path / "events.out.tfevents.metrics"
+        self.best = path / CHECKPOINTS / "best"
+        self.latest = path / CHECKPOINTS / "latest"
+        self.note_correction = path / CHECKPOINTS / "notes"
+        self.unfinished = path / UNFINISHED
 
     @property
     def refit(self) -> "RunDirectory":
         """Holds the checkpoints and metrics of the training on all the data."""
-        return RunDirectory(self.path / "refit")
+        return RunDirectory(self.path / REFIT)
 
-    def read_metadata(self) -> tuple[Config, RunMetadata]:
-        if not (self.path / "run.json").is_file():
-            raise InputError(f"{self.path} is not a run directory: it has no run.json")
+    def read_metadata(self) -> tuple[Config, RunMetadata | None]:
+        """The metadata are None for a saved pretrained model, which has seen no table."""
+        if not (self.path / METADATA).is_file():
+            raise InputError(f"{self.path} is not a run directory: it has no {METADATA}")
         try:
-            fields = json.loads((self.path / "run.json").read_bytes())
+            fields = json.loads((self.path / METADATA).read_bytes())
             if (version := fields["format_version"]) <= FORMAT_VERSION:
-                config = load_config([self.path / "config.yaml"])
-                return config, _migrate_metadata(RunMetadata.model_validate(fields), config)
+                config = load_config([self.path / CONFIG])
+                return config, None if fields.get("pretrained") else parse_metadata(fields, config)
         except (ValueError, KeyError, TypeError) as error:
-            reason = error if isinstance(error, InputError) else "run.json is not as it was written"
-            raise InputError(f"the run {self.path} is corrupt: {reason}") from None
+            raise InputError(f"the run {self.path} is corrupt: {_describe_error(error)}") from None
         raise InputError(
             f"{self.path} has run format {version}, and this mmists reads up to {FORMAT_VERSION}; "
             "upgrade mmists"
         )
 
     def initialise_or_verify_run(
-        self, config: Config, metadata: RunMetadata, prior_weights: Path | None = None
+        self, config: Config, metadata: RunMetadata, prior_weights: bytes | None = None
     ) -> None:
-        """Starts a run here, or checks that the one begun earlier is the same."""
-        if not (self.path / "run.json").exists():
+        """Starts a run here, or checks that the one begun earlier is the same.
+
+        Args:
+            prior_weights: The prior's file, if not that of `config`.
+        """
+        if not (self.path / METADATA).exists():
             self._initialise_run(config, metadata, prior_weights)
             return
         old_config, old = self.read_metadata()
-        before, now = old_config.to_settings(), config.to_settings()
-        before["train.refit"] |= now["train.refit"]  # a refit may follow a finished run
+        if old is None:
+            raise InputError(f"{self.path} holds a pretrained model; choose a new directory")
+        if changes := self._list_changes(old_config, old, config, metadata):
+            is_update = changes == ["the data differ"]
+            raise InputError(
+                f"{self.path} holds another run ({'; '.join(changes)}); choose a new directory"
+                + ", and update this run into it with --init-from" * is_update
+            )
+        update = {"store_root": metadata.store_root, "end_time": metadata.end_time}
+        self._write_metadata(config, old.model_copy(update=update))
+
+    def load_prior(self, config: Config) -> Prior | None:
+        """The run keeps a copy of the weights, so that a later release's prior cannot change it."""
+        return load_prior(self.path / PRIOR_WEIGHTS) if config.model.prior else None
+
+    def write_digests(
+        self, first_stage: Digests, every_stage: Digests, inherited: Digests | None
+    ) -> None:
+        """Writes the digests of the rows that the run trains on before its refit, and in all.
+
+        Args:
+            inherited: Those of the run that a warm start continues.
+        """
+        digests = np.union1d(first_stage, every_stage)
+        arrays = {
+            TRAINING_DIGESTS: digests,
+            FIRST_STAGE_MASK: np.isin(digests, first_stage, assume_unique=True),
+            INHERITED_DIGESTS: inherited,
+        }
+        for name, array in arrays.items():
+            if array is not None:
+                with write_atomically(self.path / name) as scratch:
+                    np.save(scratch, array)
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Returns a line for each finished epoch."""
+        path = self.path / METRICS
+        return parse_metrics(path.read_bytes() if path.exists() else b"")
+
+    def add_metrics(self, line: dict[str, Any]) -> None:
+        """Appends one epoch's line."""
+        with (self.path / METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+        append_events(self.path / EVENTS, [line])
+
+    def rewind_metrics(self, epoch: int) -> None:
+        """Deletes the lines after `epoch`, whose epochs are about to run again."""
+        kept = [line for line in self.read_metrics() if line["epoch"] <= epoch]
+        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+        (self.path / EVENTS).unlink(missing_ok=True)
+        append_events(self.path / EVENTS, kept)
+
+    def _list_changes(
+        self, old_config: Config, old: RunMetadata, config: Config, metadata: RunMetadata
+    ) -> list[str]:
+        before = old_config.to_settings()
+        now = config.to_settings()
+        before["train.refit"] = before["train.refit"] or now["train.refit"]  # it may follow a run
         # Files may move: their contents are compared instead.
         changes = [
             f"{key} was {before[key]!r}"
@@ -109,111 +154,45 @@ class RunDirectory:
             changes.append("the data differ")
         if old.initial_weights_digest != metadata.initial_weights_digest:
             changes.append("it starts from other weights")
-        # A run outlives a release of the shipped prior, but a named file must be the run's.
-        weights = config.model.prior_weights
-        if not changes and weights and config.model.prior and Path(weights).is_file():
-            is_same = filecmp.cmp(weights, self.prior_weights, shallow=False)
-            changes += [] if is_same else ["the prior's weights differ"]
-        if not changes and (old.release and old.release.digest) != (
-            metadata.release and metadata.release.digest
-        ):
-            changes.append("the backbone differs")
         if changes:
-            raise InputError(
-                f"{self.path} holds another run ({'; '.join(changes)}); choose a new directory"
-                + ", and update this run into it with --init-from"
-                * (changes == ["the data differ"])
-            )
-        update = {"store_root": metadata.store_root, "end_time": metadata.end_time}
-        self._write_metadata(config, old.model_copy(update=update))
-
-    def load_prior(self, config: Config) -> PretrainedPrior | None:
-        """The run keeps a copy of the weights, so that a later release's prior cannot change it."""
-        return PretrainedPrior(self.prior_weights) if config.model.prior else None
-
-    def read_training_digests(self) -> Digests | None:
-        """None for run format 1, or where the user removed the file."""
-        return _read_digests(self._training_digests)
-
-    def read_inherited_digests(self) -> Digests | None:
-        """Those of the run that a warm start continued, unless the split is by time."""
-        return _read_digests(self._inherited_digests)
-
-    def write_digests(self, training: Digests, inherited: Digests | None = None) -> None:
-        files = {self._training_digests: training, self._inherited_digests: inherited}
-        for path, digests in files.items():
-            if digests is not None:
-                with write_atomically(path) as scratch:
-                    np.save(scratch, digests)
-
-    def has_copy_at(self, path: Path) -> bool:
-        """The same settings, data and prior, with the same validation error at every epoch."""
-        other, files = RunDirectory(path), ("config.yaml", "run.json", self.prior_weights.name)
-        names = [name for name in files if (self.path / name).exists()]
-        same, _, _ = filecmp.cmpfiles(self.path, other.path, names, shallow=False)
-        alike = same == names and self._list_validation_errors() == other._list_validation_errors()
-        return alike and all(  # a zero-shot run has no checkpoint
-            checkpoints.load_newest_checkpoint(path / directory.relative_to(self.path)) is not None
-            for directory in (self.best, self.note_correction, self.refit.best)
-            if directory.exists()
-        )
-
-    def read_metrics(self) -> list[dict[str, Any]]:
-        path = self.path / "metrics.jsonl"
-        lines = []
-        for line in path.read_bytes().splitlines() if path.exists() else []:
-            with contextlib.suppress(ValueError):  # a line that a kill or a full disk cut short
-                lines.append(json.loads(line))
-        return lines
-
-    def add_metrics(self, line: dict[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
-        append_events(self._events, [line])
-
-    def rewind_metrics(self, epoch: int) -> None:
-        """Forgets the epochs after the checkpoint, which are about to run again."""
-        kept = [line for line in self.read_metrics() if line["epoch"] <= epoch]
-        write_text(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
-        self._events.unlink(missing_ok=True)
-        append_events(self._events, kept)
-
-    def _list_validation_errors(self) -> list[float]:
-        return [line["val_mse"] for line in self.read_metrics()]
+            return changes
+        # A run outlives a release of the shipped prior, but a named file must be the run's.
+        named = config.model.prior and config.model.prior_weights
+        if named and Path(named).is_file():
+            is_same = Path(named).read_bytes() == (self.path / PRIOR_WEIGHTS).read_bytes()
+            changes += [] if is_same else ["the prior's weights differ"]
+        if (old.release and old.release.digest) != (metadata.release and metadata.release.digest):
+            changes.append("the backbone differs")
+        return changes
 
     def _initialise_run(
-        self, config: Config, metadata: RunMetadata, prior_weights: Path | None
+        self, config: Config, metadata: RunMetadata, prior_weights: bytes | None
     ) -> None:
-        settings = self.path / "config.yaml"
+        settings = self.path / CONFIG
         # A start that was killed leaves this same config and nothing else.
-        is_same_config = (
-            settings.is_file() and settings.read_text(encoding="utf-8") == config.to_yaml()
-        )
-        for name in (
-            "metrics.jsonl",
-            "checkpoints",
-            "refit",
-            *([] if is_same_config else ["config.yaml"]),
-        ):
+        is_same_config = settings.is_file() and settings.read_text("utf-8") == config.to_yaml()
+        for name in (METRICS, CHECKPOINTS, REFIT, *([] if is_same_config else [CONFIG])):
             if (self.path / name).exists():
                 raise InputError(
                     f"{self.path} is not a run directory, yet holds {name}; choose a new directory"
                 )
         if config.model.prior:
-            weights = PretrainedPrior(prior_weights or config.model.prior_weights).path.read_bytes()
-            with write_atomically(self.prior_weights) as scratch:
-                scratch.write_bytes(weights)
+            if prior_weights is None:
+                load_prior(get_weights_path(config.model))  # a bad file is rejected by its own name
+                prior_weights = get_weights_path(config.model).read_bytes()
+            with write_atomically(self.path / PRIOR_WEIGHTS) as scratch:
+                scratch.write_bytes(prior_weights)
         self._write_metadata(config, metadata)
 
     def _write_metadata(self, config: Config, metadata: RunMetadata) -> None:
-        write_text(self.path / "config.yaml", config.to_yaml())
-        write_text(self.path / "run.json", metadata.model_dump_json(indent=1))
+        write_text(self.path / CONFIG, config.to_yaml())
+        write_text(self.path / METADATA, metadata.model_dump_json(indent=1))
 
 
-def _read_digests(path: Path) -> Digests | None:
-    try:
-        return np.asarray(np.load(path))
-    except FileNotFoundError:
-        return None
-    except (ValueError, EOFError):
-        raise InputError(f"{path} is corrupt; run the train command again to rewrite it") from None
+def _describe_error(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return error.command_message
+    if isinstance(error, pydantic.ValidationError):
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        return f"{METADATA} failed validation at the field {field!r}"
+    return f"{METADATA} failed validation ({type(error).__name__}: {error})"

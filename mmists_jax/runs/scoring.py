@@ -3,12 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from mmists_jax.config import load_config, to_data_settings
+from mmists_jax.data.forecasts import Forecasts
+from mmists_jax.data.samples import Samples
+from mmists_jax.embeddings.readers import MllmReaders
+from mmists_jax.evaluation.scores import compute_scores
+from mmists_jax.inference.importance import compute_permutation_importance
 from mmists_jax.paths import StrPath, parse_path
-from mmists_jax.runs.importance import compute_permutation_importance
-from mmists_jax.runs.inputs import ScoredData
+from mmists_jax.runs.held_out import ScoredData
 from mmists_jax.sources.export import build_query_table
 from mmists_jax.tabular.files import Source
 from mmists_jax.tabular.forecasts import read_forecasts
@@ -16,9 +22,42 @@ from mmists_jax.tabular.outputs import OutputColumns
 from mmists_jax.tabular.writer import write_table
 
 
-def score_data(
+def forecast_scored_data(scored: ScoredData) -> tuple[ScoredData, Forecasts]:
+    """Returns the data with the prior's forecasts attached, for reuse, and the run's forecasts."""
+    pipeline = scored.build_pipeline()
+    samples = pipeline.attach_prior(scored.samples)
+    return scored._replace(samples=samples), pipeline.compute_forecasts(samples)
+
+
+def score_forecasts(
     scored: ScoredData,
-    split: str,
+    forecasts: Forecasts,
+    thresholds: Mapping[str, float] | None = None,
+    other_columns: Mapping[str, Float[np.ndarray, " queries"]] | None = None,
+) -> dict[str, Any]:
+    """Returns the scores of the run's `forecasts`, and of another method's `other_columns`."""
+    run = scored.run
+    without_mllm = None
+    if scored.stores.is_used:
+        without_mllm = run.build_pipeline(MllmReaders()).compute_forecasts(scored.samples)
+    result = compute_scores(
+        forecasts,
+        scored.samples,
+        run.task,
+        scored.split,
+        run.metadata.baselines,
+        thresholds=thresholds,
+        without_mllm=without_mllm,
+        other_columns=other_columns,
+    )
+    return result | {
+        "before_refit": run.has_refit_stage and not run.is_refit,
+        "trained_samples": scored.trained_sample_count,
+    }
+
+
+def evaluate_run(
+    scored: ScoredData,
     outputs: OutputColumns,
     with_importance: bool,
     other_forecasts: Source | None,
@@ -26,25 +65,38 @@ def score_data(
     output_path: StrPath | None,
 ) -> dict[str, Any]:
     """`parsing_options` apply to `other_forecasts`. `output_path` gets the run's own."""
-    model, dataset, samples, store, trained_count = scored
-    forecasts = model.compute_forecasts(samples, store)
-    others = None
+    outputs.check_variables(scored.run.task.targets)
+    scored, forecasts = forecast_scored_data(scored)
+    other_columns = None
     if other_forecasts is not None:
         config = load_config(settings=to_data_settings(parsing_options)).data
-        indices, columns = dataset.get_query_indices(samples), list(forecasts.to_columns())
-        others = read_forecasts(other_forecasts, samples, indices, config, columns)
+        indices = scored.dataset.get_query_indices(scored.samples)
+        names = list(forecasts.to_columns())
+        other_columns = read_forecasts(other_forecasts, scored.samples, indices, config, names)
     if output_path is not None:
-        table = build_query_table(dataset, samples).assign(value=forecasts.queries.value)
-        numbers = outputs.compute_columns(forecasts, model.task.variables)
-        write_table(table.assign(**numbers), parse_path(output_path))
-    result = model.compute_scores(samples, store, split, forecasts, others, outputs.thresholds)
+        table = build_query_table(scored.dataset, scored.samples)
+        numbers = outputs.compute_columns(forecasts, scored.run.task.variables)
+        write_table(table.assign(value=forecasts.queries.value, **numbers), parse_path(output_path))
+    result = score_forecasts(scored, forecasts, outputs.thresholds, other_columns)
     if with_importance:
-        result["importance"] = compute_scored_importance(scored).to_dict("records")
-    return result | {"trained_samples": trained_count}
+        result["importance"] = compute_selection_importance(scored).to_dict("records")
+    return result
 
 
-def compute_scored_importance(scored: ScoredData) -> pd.DataFrame:
+def compute_selection_importance(scored: ScoredData) -> pd.DataFrame:
     """On the run's own data it uses the validation split, as users choose features by it."""
-    is_own = scored.dataset.digest == scored.model.metadata.data_digest
-    samples = scored.dataset["val"] if is_own else scored.samples
-    return compute_permutation_importance(scored.model, samples, scored.store)
+    is_training_data = scored.dataset.digest == scored.run.metadata.data_digest
+    validation = scored.dataset["val"]
+    samples = validation if is_training_data and len(validation) else scored.samples
+    return compute_importance(scored, samples)
+
+
+def compute_importance(scored: ScoredData, samples: Samples) -> pd.DataFrame:
+    """Returns the permutation importance of each input, on `samples` of the scored data set."""
+    run = scored.run
+    note_pipeline = None
+    if scored.stores.is_used and run.metadata.notes and len(samples.table.notes):
+        # Stored tokens of a window describe its own notes, so exchanged notes need the MLLM.
+        readers = run.build_extracting_readers() if scored.stores.tokens else scored.stores
+        note_pipeline = run.build_pipeline(readers)
+    return compute_permutation_importance(scored.build_pipeline(), samples, note_pipeline)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from mmists_jax.config import DataConfig
-from mmists_jax.data import limits, splits
+from mmists_jax.data import chunks, limits, splits
 from mmists_jax.data.dataset import Dataset
 from mmists_jax.data.overlap import Digests, RowMatcher, find_last_known_times
 from mmists_jax.data.samples import Samples
@@ -23,7 +23,7 @@ from mmists_jax.sources.reading import (
     read_source,
     select_target_rows,
 )
-from mmists_jax.sources.splitting import check_nonempty_splits, choose_cutoffs, delay_cutoffs
+from mmists_jax.sources.splitting import check_nonempty_splits, choose_cutoffs, choose_update_cutoffs
 from mmists_jax.sources.summary import log_dataset_summary
 from mmists_jax.sources.tasks import fit_task
 from mmists_jax.tabular.files import Source, Sources
@@ -32,12 +32,12 @@ from mmists_jax.tabular.files import Source, Sources
 MIN_WINDOW_COUNT = 300
 
 
-class Ancestry(NamedTuple):
-    """What the weights that a warm start continues have seen."""
+class WarmStartConstraints(NamedTuple):
+    """What the weights that a warm start continues have seen. None of it may be held out."""
 
     task: Task
-    trained_until: float | None  # in a split by time
-    digests: Digests | None  # in any other split
+    end_time: float | None  # of their last target, in a split by time
+    digests: Digests | None
 
 
 def load_dataset(
@@ -47,21 +47,48 @@ def load_dataset(
     return build_dataset(config, read_source(config, GivenTables(table, notes)))
 
 
-def build_dataset(config: DataConfig, rows: Table, ancestry: Ancestry | None = None) -> Dataset:
+def build_dataset(config: DataConfig, rows: Table) -> Dataset:
     """Splits the table, cuts its windows, and fits the task to its train split."""
-    candidates = parse_window_lengths(config, rows.clock)
     future = select_target_rows(rows, choose_targets(config, rows))
-    if ancestry is None:
-        cutoffs = choose_cutoffs(config, rows, future)
-    else:
-        rows = _mark_trained_rows(rows, ancestry.digests)
-        cutoffs = delay_cutoffs(config, rows, future, ancestry.trained_until)
-    for lengths in candidates:
+    return _fit_dataset(config, rows, future, choose_cutoffs(config, rows, future), None)
+
+
+def build_updated_dataset(config: DataConfig, rows: Table, seen: WarmStartConstraints) -> Dataset:
+    """As `build_dataset`, for a warm start. Its validation and test splits may be empty.
+
+    In a split by time, the cutoffs divide the later rows, or if there are none, the new ids' rows.
+    """
+    future = select_target_rows(rows, choose_targets(config, rows))
+    if seen.task.cutoffs is None:
+        return _fit_dataset(config, _mark_trained_rows(rows, seen.digests), future, None, seen.task)
+    new_times = chunks.map_chunks(lambda time: time[time > seen.end_time], future.time)
+    if not len(new_times) and seen.digests is not None:
+        rows = _mark_trained_rows(rows, seen.digests)
+        last_times = np.asarray(rows.trained_until)
+        new_times = chunks.map_chunks(
+            lambda record, time: time[time > last_times[record]], future.record, future.time
+        )
+    if not len(new_times):
+        raise InputError(
+            "the initial weights were trained on every row of this table; give later rows or "
+            "new ids, or fit from scratch"
+        )
+    cutoffs = choose_update_cutoffs(config, rows, new_times, seen.task.cutoffs)
+    return _fit_dataset(config, rows, future, cutoffs, seen.task)
+
+
+def _fit_dataset(
+    config: DataConfig,
+    rows: Table,
+    future: Observations,
+    cutoffs: tuple[float, float] | None,
+    parent: Task | None,
+) -> Dataset:
+    for lengths in parse_window_lengths(config, rows.clock):
         samples, split, starts = _cut_windows(config, rows, future, cutoffs, lengths)
         if len(samples) >= MIN_WINDOW_COUNT:
             break
-    check_nonempty_splits(config, rows, split, cutoffs)
-    parent = None if ancestry is None else ancestry.task
+    check_nonempty_splits(config, rows, split, cutoffs, needs_validation=parent is None)
     task = fit_task(config, samples[split == 0], starts, lengths, cutoffs, parent)
     log_dataset_summary(config, task, samples, split)
     return Dataset(task, samples, split, starts)

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Int
 
 from mmists_jax.config import DataConfig
-from mmists_jax.data import chunks
-from mmists_jax.data.splits import MIN_YEAR, compute_default_cutoffs, compute_time_quantiles
+from mmists_jax.data.ragged import RowFloats
+from mmists_jax.data.splits import MIN_YEAR, compute_default_cutoffs
 from mmists_jax.data.table import Observations, Table
 from mmists_jax.data.times import format_time
 from mmists_jax.data.window_lengths import get_seconds_per_unit
@@ -57,27 +57,19 @@ def choose_cutoffs(
     return None
 
 
-def delay_cutoffs(
-    config: DataConfig, table: Table, future: Observations, trained_until: float | None
-) -> tuple[float, float] | None:
-    """For a warm start: the parent's kind of split, with nothing held out that it trained on."""
-    if trained_until is None:
-        return None
-    cutoffs = choose_cutoffs(dataclasses.replace(config, split_by="time"), table, future)
-    assert cutoffs is not None
-    later = chunks.map_chunks(lambda time: time[time > trained_until], future.time)
-    end = format_time(trained_until, table.clock)
-    if not len(later):
-        raise InputError(
-            f"the initial weights were trained on rows up to {end}, and the table has no later "
-            "ones to validate on; give newer rows, or fit from scratch"
-        )
-    if cutoffs[0] > trained_until:
-        return cutoffs
+def choose_update_cutoffs(
+    config: DataConfig, table: Table, new_times: RowFloats, parent_cutoffs: tuple[float, float]
+) -> tuple[float, float]:
+    """For a warm start: cutoffs that split the targets which its initial weights have not seen.
+
+    Given cutoffs apply unless they are the parent's, or would hold out targets that it has seen.
+    """
     if config.cutoffs is not None:
-        raise InputError(f"--cutoffs must be after {end}, as the initial weights saw earlier rows")
-    (median,) = compute_time_quantiles(later, np.array([0.5]))
-    return float(later.min()), max(cutoffs[1], float(median))
+        cutoffs = choose_cutoffs(config, table, table.observations)
+        if cutoffs and cutoffs != parent_cutoffs and cutoffs[0] >= new_times.min():
+            return cutoffs
+        log.info("The given cutoffs predate the new rows, so those rows choose new ones.")
+    return compute_default_cutoffs(new_times)
 
 
 def has_shared_calendar(config: DataConfig, table: Table) -> bool:
@@ -98,13 +90,13 @@ def check_nonempty_splits(
     table: Table,
     split: Int[np.ndarray, " samples"],
     cutoffs: tuple[float, float] | None,
+    needs_validation: bool = True,
 ) -> None:
+    """Raises `InputError` unless there are windows to train on, and if needed to validate on."""
     remedy = "choose the split with --split-by, --cutoffs or --split-column"
     if config.benchmark:
         remedy = "raise any --limit"
-    elif table.trained_until is not None:
-        remedy = "fit from scratch, as a warm start validates only on rows that are new to it"
-    for index, name in enumerate(("training", "validation")):
+    for index, name in enumerate(("training", "validation")[: 1 + needs_validation]):
         if not (split == index).any():
             raise InputError(
                 f"no window is left for {name} after splitting "

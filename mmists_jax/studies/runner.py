@@ -20,6 +20,8 @@ from mmists_jax.evaluation.bootstrap import estimate_paired_difference
 from mmists_jax.filesystem import lock_directory
 from mmists_jax.forecaster import Forecaster
 from mmists_jax.runs import checkpoints
+from mmists_jax.runs.directory import RunDirectory
+from mmists_jax.runs.scoring import forecast_scored_data
 from mmists_jax.studies import results
 from mmists_jax.studies.plan import Arm
 from mmists_jax.training.loop import DivergenceError
@@ -97,9 +99,12 @@ def _run_seed(arm: Arm, seed: int, directory: Path, store: Path | None, split: s
     jax.clear_caches()  # or a long study keeps every program that it compiled
     settings = arm.config.to_settings() | {"train.seed": seed}
     run = arm.get_run_directory(directory, seed)
-    forecaster = Forecaster(settings=settings, store=store).fit(run=run)
-    model, _, samples, tokens, _ = forecaster.load_evaluation_data(split=split)
-    forecasts = model.compute_forecasts(samples, tokens)
+    # Only held-out scores are reported, which a refit does not change.
+    refit = bool(arm.config.train.refit)
+    forecaster = Forecaster(settings=settings, store=store).fit(run=run, refit=refit)
+    scored, forecasts = forecast_scored_data(forecaster.load_evaluation_data(split=split))
+    model = scored.run
+    samples = scored.samples
     result = metrics.score_forecasts(forecasts, model.task)
     naive = score_baselines(samples, model.task)
     figures = {
@@ -112,15 +117,15 @@ def _run_seed(arm: Arm, seed: int, directory: Path, store: Path | None, split: s
 
 
 def _get_training_figures(forecaster: Forecaster) -> dict[str, Any]:
-    model = forecaster.model
-    if model.is_zero_shot:
+    model = forecaster.model.get_trained_run()
+    if model is None:
         return {
             "val_mse": forecaster.evaluate(split="val")["mse"],
             "epoch_seconds": 0,
             "weights": 0,
         }
-    epochs = model.run.read_metrics()
-    best = int(checkpoints.list_checkpoints(model.run.best)[0].name)
+    epochs = model.snapshot.parse_metrics()
+    best = int(checkpoints.list_checkpoints(RunDirectory(model.path).best)[0].name)
     return {
         "val_mse": next(line["val_mse"] for line in epochs if line["epoch"] == best),
         "epoch_seconds": np.median([line["train_seconds"] for line in epochs[1:] or epochs]),

@@ -9,16 +9,19 @@ from typing import Any
 import pandas as pd
 
 from mmists_jax.config import DATA_PATH_SETTINGS, Config
-from mmists_jax.embeddings.lookup import prepare_tokens
+from mmists_jax.embeddings.lookup import prepare_stores
 from mmists_jax.filesystem import get_cache_directory
-from mmists_jax.prior.inference import SHIPPED_WEIGHTS
+from mmists_jax.inference.prediction import build_forecast_columns
+from mmists_jax.prior.registry import get_weights_path
 from mmists_jax.runs.directory import RunDirectory
-from mmists_jax.runs.prediction import build_forecast_columns
-from mmists_jax.runs.trained_model import TrainedModel
+from mmists_jax.runs.held_out import ScoredData
+from mmists_jax.runs.loading import load_run
+from mmists_jax.runs.scoring import forecast_scored_data, score_forecasts
 from mmists_jax.sources.folds import Fold
 from mmists_jax.tabular.outputs import OutputColumns, get_output_name
 from mmists_jax.tabular.queries import build_key_columns
-from mmists_jax.training.stages import fit_layout, train_run
+from mmists_jax.runs.metadata import fit_layout, fit_metadata
+from mmists_jax.training.stages import train_run
 
 log = logging.getLogger("mmists")
 
@@ -31,21 +34,22 @@ def run_folds(
     store_root: Path | None,
 ) -> tuple[pd.DataFrame, list[dict[str, Any]]]:
     """Returns the forecasts of all folds, and each fold's scores."""
-    samples, directory = (
-        folds[0].dataset.samples,
-        directory or _get_default_directory(config, folds),
-    )
+    samples = folds[0].dataset.samples
+    directory = directory or _get_default_directory(config, folds)
     # One store and one set of batch shapes, so that nothing is extracted or compiled twice.
-    store = prepare_tokens(config, folds[0].dataset, store_root)
-    layout, tables, scores = fit_layout(config, samples, store), [], []
+    stores = prepare_stores(config, folds[0].dataset, store_root)
+    layout = fit_layout(config, samples, stores)
+    tables = []
+    scores = []
     for number, (dataset, is_tested, description) in enumerate(folds, 1):
         log.info(f"Fold {number} of {len(folds)}, {description}:")
-        run = RunDirectory(directory / f"fold-{number}")
-        train_run(config, dataset, store, run, store_root, layout=layout)
-        model = TrainedModel(run.path)
-        tested = model.attach_prior(samples[is_tested])
-        forecasts = model.compute_forecasts(tested, store)
-        result = model.compute_scores(tested, store, "test", forecasts, None, outputs.thresholds)
+        run_directory = RunDirectory(directory / f"fold-{number}")
+        metadata = fit_metadata(config, dataset, stores, store_root, layout)
+        metadata = train_run(config, metadata, dataset, stores, run_directory)
+        model = load_run(run_directory, config, metadata)
+        tested = samples[is_tested]
+        scored, forecasts = forecast_scored_data(ScoredData(model, dataset, "test", tested, stores))
+        result = score_forecasts(scored, forecasts, outputs.thresholds)
         scores.append({"fold": number, "tested": description} | result)
 
         queries = forecasts.queries
@@ -68,6 +72,6 @@ def _get_default_directory(config: Config, folds: list[Fold]) -> Path:
     settings = {key: settings[key] for key in settings if key not in DATA_PATH_SETTINGS}
     data = [(fold.dataset.digest, fold.dataset.task.model_dump_json()) for fold in folds]
     digest = hashlib.sha256(repr((importlib.metadata.version("mmists"), settings, data)).encode())
-    weights = Path(config.model.prior_weights or SHIPPED_WEIGHTS)
+    weights = get_weights_path(config.model)
     digest.update(weights.read_bytes() if weights.is_file() else b"")
     return get_cache_directory("backtests") / digest.hexdigest()[:20]

@@ -1,6 +1,7 @@
 """Building batches on the devices, which would otherwise wait for the host."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -58,6 +59,9 @@ class DeviceDispatcher(Dispatcher):
             out_shardings=StepInput.get_sharding(self.devices),
             compiler_options=get_compiler_options(),
         )
+
+    def compile_batch_program(self, plans: Iterable[BatchPlan]) -> None:
+        next(self.iterate_stacks(plans))
 
     def release_samples(self) -> None:
         self._columns = None

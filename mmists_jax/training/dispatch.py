@@ -37,7 +37,7 @@ class StepInput(NamedTuple):
 
 class Stack(NamedTuple):
     inputs: StepInput  # padded to the height of its layout
-    done: list[float]  # for each real step, the fraction of the epoch that it completes
+    epoch_fractions: list[float]  # for each real step, the fraction of the epoch that it completes
 
 
 class TargetSampling(NamedTuple):
@@ -62,6 +62,9 @@ class Dispatcher:
 
     def prepare_samples(self, samples: Samples) -> None:
         """Does any one-time work for these training samples."""
+
+    def compile_batch_program(self, plans: Iterable[BatchPlan]) -> None:
+        """Compiles whatever builds these batches. It reads none of them if nothing does."""
 
     def release_samples(self) -> None:
         """Frees what `prepare_samples` put on the devices."""

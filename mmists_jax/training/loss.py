@@ -14,11 +14,6 @@ from mmists_jax.data.task import Task
 from mmists_jax.model.inputs import Output, Tensor
 from mmists_jax.model.quantiles import compute_knot_loss
 
-# Adam does not mind the scale; it is small so that the quantiles do not steer gradient clipping.
-PINBALL_WEIGHT = 0.01
-# With the prior, the pinball loss trains the model, and the squared error only corrects the mean.
-PINBALL_WEIGHT_WITH_PRIOR = 10.0
-
 
 class LossWeights(NamedTuple):
     """Per variable, scaled so that a typical batch's weights sum to one."""
@@ -29,22 +24,23 @@ class LossWeights(NamedTuple):
 
     @staticmethod
     def fit(
-        samples: Samples, importance: Float[np.ndarray, " variables"], batch_size: int
+        samples: Samples, variable_weights: Float[np.ndarray, " variables"], batch_size: int
     ) -> "LossWeights":
+        """`variable_weights` are from `compute_variable_weights`."""
         counts = sum(
-            np.bincount(chunk.gather_queries().variable, minlength=len(importance))
+            np.bincount(chunk.gather_queries().variable, minlength=len(variable_weights))
             for chunk in samples.iterate_chunks()
         )
         # The score weighs variables equally, but in the loss rare ones' noise would then dominate.
         rarity = np.maximum(counts, 1) ** -0.5
-        weights = (rarity * importance**power for power in (2, 1, 0))
+        weights = (rarity * variable_weights**power for power in (2, 1, 0))
         batches = len(samples) / batch_size
         return LossWeights(
             *((w * batches / max(w @ counts, 1e-30)).astype(np.float32) for w in weights)
         )
 
 
-def compute_importance(task: Task, in_ranges: bool) -> Float[np.ndarray, " variables"]:
+def compute_variable_weights(task: Task, in_ranges: bool) -> Float[np.ndarray, " variables"]:
     """What a standard unit of each variable counts for in the loss."""
     scaling = task.scaling
     if in_ranges:  # scored in ranges of the variables, for which the train split's stand in
@@ -58,11 +54,11 @@ def compute_loss(
     targets: Targets,
     weights: LossWeights,
     config: TrainConfig,
-    has_prior: bool = False,
+    pinball_weight: float,
 ) -> Float[Array, ""]:
+    """Returns the weighted sum of the squared, absolute and pinball terms of a batch."""
     error = (output.point - targets.value) * targets.loss_scale
     squared = error**2 if config.huber is None else 2 * optax.huber_loss(error, delta=config.huber)
-    pinball_weight = PINBALL_WEIGHT_WITH_PRIOR if has_prior else PINBALL_WEIGHT
     terms = (
         squared,
         config.absolute_error * abs(error),

@@ -1,7 +1,6 @@
 """Training windows at earlier origins, which multiply the examples that a small table gives."""
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -10,31 +9,34 @@ from mmists_jax.config import TrainConfig
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.task import Task
 from mmists_jax.data.windows import shift_origins
+from mmists_jax.prior.fitted_prior import FittedPrior
 
 # The prior forecasts each shifted copy once. There are as many copies as this many queries allow.
-SHIFTED_QUERY_BUDGET, MAX_COPY_COUNT = 250_000, 8
+SHIFTED_QUERY_BUDGET = 250_000
+MAX_COPY_COUNT = 8
 
 
 class OriginShifts:
-    """With `attach_prior`, shifts are rounded to those of a few copies, which it forecasts."""
+    """With a `prior`, shifts are rounded to those of a few copies, which it forecasts."""
 
     def __init__(
         self,
         samples: Samples,
         task: Task,
         config: TrainConfig,
-        attach_prior: Callable[[Samples], Samples] | None,
+        prior: FittedPrior | None,
         max_copy_count: int = MAX_COPY_COUNT,
     ) -> None:
-        self.samples, self._task = samples, task
+        self.samples = samples
+        self._task = task
         self._max_shift = config.origin_shift * min(task.history, task.horizon)
         self._copies: np.ndarray | None = None
-        if attach_prior is None:
+        if prior is None:
             return
-        affordable = round(SHIFTED_QUERY_BUDGET / samples.count_rows("queries").sum())
+        budgeted_count = round(SHIFTED_QUERY_BUDGET / samples.count_rows("queries").sum())
         # A window is shifted in at most every second epoch.
-        usable = -(-config.epochs // 2) if config.epochs else MAX_COPY_COUNT
-        count = min(max_copy_count, usable, affordable) if self._max_shift else 0
+        usable_count = -(-config.epochs // 2) if config.epochs else MAX_COPY_COUNT
+        count = min(max_copy_count, usable_count, budgeted_count) if self._max_shift else 0
         jitter = np.random.default_rng(config.seed).random((count, len(samples)))
         shifted = [self._shift_samples(samples, (i + jitter[i]) / count) for i in range(count)]
         windows = np.concatenate([part.windows for part in (samples, *shifted)])
@@ -42,7 +44,7 @@ class OriginShifts:
         distinct, inverse = (
             np.unique(windows, return_inverse=True) if count else (windows, slice(None))
         )
-        joined = attach_prior(dataclasses.replace(samples, windows=distinct))[inverse]
+        joined = prior.attach_forecasts(dataclasses.replace(samples, windows=distinct), task)[inverse]
         self.samples = joined[: len(samples)]
         self._copies = joined.windows.reshape(count + 1, -1)[min(count, 1) :]
 

@@ -33,19 +33,25 @@ Steps = Callable[..., tuple[State, Array]]
 """Trains a `State` on the first n stacked `StepInput`s and rates. Also returns the summed loss."""
 
 
-def make_steps(network: Network, config: TrainConfig, initial: Ensemble) -> tuple[State, Steps]:
+def make_steps(
+    network: Network, config: TrainConfig, pinball_weight: float, initial: Ensemble
+) -> tuple[State, Steps]:
+    """Returns the state before the first step, and the compiled function that advances it."""
     init_moments = jax.vmap(build_optimiser(network, config.weight_decay).init)
     moments = network.share_program(
         "moments", lambda: jax.device_get(jax.jit(init_moments)(network.initial))
     )
-    name = "steps", config.weight_decay, config.huber, config.absolute_error, optax.__version__
-    replicated, split = network.devices.replicated, StepInput.get_sharding(network.devices)
+    loss_settings = config.huber, config.absolute_error, pinball_weight
+    name = "steps", config.weight_decay, loss_settings, optax.__version__
+    replicated = network.devices.replicated
+    split = StepInput.get_sharding(network.devices)
     shardings = replicated, split, replicated, replicated, replicated
-    steps = network.compile_program(name, build_steps(network, config), *shardings)
+    steps = network.compile_program(name, build_steps(network, config, pinball_weight), *shardings)
     return State(initial, initial, moments, np.zeros(len(initial), np.float32)), steps
 
 
-def build_steps(network: Network, config: TrainConfig) -> Steps:
+def build_steps(network: Network, config: TrainConfig, pinball_weight: float) -> Steps:
+    """Returns the uncompiled function of `make_steps`."""
     optimiser = build_optimiser(network, config.weight_decay)
 
     def run_step(
@@ -57,7 +63,7 @@ def build_steps(network: Network, config: TrainConfig) -> Steps:
                 step_input.targets,
                 loss_weights,
                 config,
-                network.batcher.config.prior,
+                pinball_weight,
             )
         )(state.weights)
         direction, moments = optimiser.update(gradient, state.optimiser, state.weights)

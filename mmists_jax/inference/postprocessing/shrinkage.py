@@ -12,9 +12,8 @@ class WindowCounter:
 
     def __init__(self, samples: Samples, task: Task) -> None:
         windows = samples.windows
-        self._cluster = (
-            windows["record"] if task.cutoffs is None else windows["origin"] // task.horizon
-        )
+        is_by_id = task.cutoffs is None
+        self._cluster = windows["record"] if is_by_id else windows["origin"] // task.horizon
 
     def count_windows(self, sample: Int[np.ndarray, " queries"]) -> float:
         """Returns the geometric mean of the counts of these queries' windows and clusters."""

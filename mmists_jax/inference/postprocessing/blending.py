@@ -21,7 +21,8 @@ from mmists_jax.data.levels import (
 )
 from mmists_jax.data.samples import Samples
 from mmists_jax.features.naive import compute_naive_forecasts
-from mmists_jax.inference.shrinkage import WindowCounter
+from mmists_jax.inference.postprocessing.shrinkage import WindowCounter
+from mmists_jax.prior.base import Prior
 
 # The mean mixes the model, the prior, the last value and the history's mean. The knots mix the
 # first two.
@@ -34,14 +35,28 @@ HALF_EFFECT_WINDOW_COUNTS = (20, 150)
 MAX_ERROR_FACTOR = 15
 
 
-def fit_blend(
-    forecasts: Forecasts, samples: Samples, counter: WindowCounter
-) -> Float[np.ndarray, "variables 5"]:
-    """Returns each variable's four weights for the mean, and the prior's share of the knots."""
-    queries, prior = forecasts.queries, samples.gather_prior_forecasts().knots
-    errors = _stack_means(forecasts, prior, samples) - queries.value[:, None]
+@dataclasses.dataclass(frozen=True)
+class Blend:
+    """A `Postprocessor`. Each variable has four weights for the mean, and one for the knots."""
+
+    weights: Float[np.ndarray, "variables 5"]
+
+    def apply(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+        weights = self.weights[forecasts.queries.variable]
+        prior = samples.gather_prior_forecasts().knots
+        differences = _stack_means(forecasts, prior, samples) - forecasts.point[:, None]
+        point = forecasts.point + (weights[:, :4] * differences).sum(axis=1)
+        knots = forecasts.knots + weights[:, 4:] * (prior - forecasts.knots)
+        return dataclasses.replace(forecasts, point=point, knots=knots)
+
+
+def fit_blend(forecasts: Forecasts, samples: Samples, counter: WindowCounter, prior: Prior) -> Blend:
+    """Returns the blend with the least error on validation `samples`, which `prior` has forecast."""
+    queries = forecasts.queries
+    prior_knots = samples.gather_prior_forecasts().knots
+    errors = _stack_means(forecasts, prior_knots, samples) - queries.value[:, None]
     columns = [LOW_KNOT, MEDIAN_KNOT, HIGH_KNOT]
-    residuals = [queries.value[:, None] - knots[:, columns] for knots in (forecasts.knots, prior)]
+    residuals = [queries.value[:, None] - x[:, columns] for x in (forecasts.knots, prior_knots)]
     variable_count = len(samples.table.variables)
     squared = np.zeros((variable_count, len(MEAN_CANDIDATES)))
     pinball = np.zeros((variable_count, len(PRIOR_SHARES)))
@@ -57,24 +72,13 @@ def fit_blend(
         for column, (share,) in enumerate(PRIOR_SHARES):
             error = (1 - share) * residuals[0][rows] + share * residuals[1][rows]
             pinball[index, column] = compute_pinball_loss(error, DEFAULT_LEVELS).sum()
-    # The prior does not read plans, so by default it would only weaken their effect.
-    share = 0.0 if samples.table.known_future else DEFAULT_PRIOR_SHARE
-    return np.hstack(
-        [
-            _choose_weights(squared, MEAN_CANDIDATES, np.array([1 - share, share, 0, 0]), counts),
-            _choose_weights(pinball, PRIOR_SHARES, np.array([share]), counts),
-        ]
-    )
-
-
-def apply_blend(
-    forecasts: Forecasts, samples: Samples, weights: Float[np.ndarray, "variables 5"]
-) -> Forecasts:
-    weights, prior = weights[forecasts.queries.variable], samples.gather_prior_forecasts().knots
-    differences = _stack_means(forecasts, prior, samples) - forecasts.point[:, None]
-    point = forecasts.point + (weights[:, :4] * differences).sum(axis=1)
-    knots = forecasts.knots + weights[:, 4:] * (prior - forecasts.knots)
-    return dataclasses.replace(forecasts, point=point, knots=knots)
+    # A prior that cannot read known-future variables would only weaken their effect.
+    is_informed = prior.reads_known_future or not samples.table.known_future
+    share = DEFAULT_PRIOR_SHARE * is_informed
+    default = np.array([1 - share, share, 0, 0])
+    mean_weights = _choose_weights(squared, MEAN_CANDIDATES, default, counts)
+    knot_weights = _choose_weights(pinball, PRIOR_SHARES, np.array([share]), counts)
+    return Blend(np.hstack([mean_weights, knot_weights]))
 
 
 def _stack_means(

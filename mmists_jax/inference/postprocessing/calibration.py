@@ -11,8 +11,9 @@ from jaxtyping import Bool, Float
 
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.levels import KNOT_LEVELS, KNOT_LOGITS, MEDIAN_KNOT, compute_logits
+from mmists_jax.data.samples import Samples
 from mmists_jax.data.task import Task
-from mmists_jax.inference.shrinkage import WindowCounter
+from mmists_jax.inference.postprocessing.shrinkage import WindowCounter
 
 CALIBRATED_LEVELS = (0.025, 0.1, 0.9, 0.975)
 # Lead times, as fractions of the horizon. Factors are interpolated between them.
@@ -25,11 +26,30 @@ NARROWING_WINDOW_FACTOR = 5
 MAX_TERM = 2.5
 
 
-def fit_calibration(
-    forecasts: Forecasts, task: Task, counter: WindowCounter
-) -> Float[np.ndarray, "variables leads 4"]:
-    """Returns the logarithms of the scale factors at CALIBRATED_LEVELS."""
-    queries, median = forecasts.queries, forecasts.compute_quantiles([0.5])
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """A `Postprocessor`. `terms` are the logarithms of the scale factors at CALIBRATED_LEVELS."""
+
+    terms: Float[np.ndarray, "variables leads 4"]
+    horizon: float
+
+    def apply(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+        queries = forecasts.queries
+        lead_weights = _compute_interpolation_weights(queries.time / self.horizon, LEAD_FRACTIONS)
+        by_level = np.einsum("ql,qlc->qc", lead_weights, self.terms[queries.variable])
+        # The knots between the median and a side's innermost calibrated level take its factor.
+        nodes = compute_logits(CALIBRATED_LEVELS)
+        logits = np.copysign(np.maximum(abs(KNOT_LOGITS), nodes[2]), np.subtract(KNOT_LEVELS, 0.5))
+        factors = np.exp(by_level @ _compute_interpolation_weights(logits, nodes).T)
+        median = forecasts.knots[:, [MEDIAN_KNOT]]
+        knots = median + (forecasts.knots - median) * factors
+        return dataclasses.replace(forecasts, knots=np.sort(knots, axis=1))
+
+
+def fit_calibration(forecasts: Forecasts, task: Task, counter: WindowCounter) -> Calibration:
+    """Returns the calibration that gives validation `forecasts` their nominal coverage."""
+    queries = forecasts.queries
+    median = forecasts.compute_quantiles([0.5])
     widths = forecasts.compute_quantiles(CALIBRATED_LEVELS) - median
     ratios = (queries.value[:, None] - median) / np.where(widths != 0, widths, np.nan)
     lead = abs(queries.time[:, None] / task.horizon - LEAD_FRACTIONS).argmin(axis=1)
@@ -51,7 +71,9 @@ def fit_calibration(
         return float(np.log(factor) * count / (count + half_count))
 
     table_count, lead_count, variable_count, side_count = HALF_EFFECT_WINDOW_COUNTS
-    every_row, inner, outer = np.ones(len(lead), bool), [1, 2], [0, 3]
+    every_row = np.ones(len(lead), bool)
+    inner = [1, 2]
+    outer = [0, 3]
     for pair in (inner, outer):
         terms[..., pair] = terms[..., inner]  # the tails start from the inner factors
         terms[..., pair] += estimate_term(pair, every_row, table_count)
@@ -61,21 +83,7 @@ def fit_calibration(
             terms[index][:, pair] += estimate_term(pair, queries.variable == index, variable_count)
         for column in pair:
             terms[..., column] += estimate_term([column], every_row, side_count)
-    return terms
-
-
-def apply_calibration(
-    forecasts: Forecasts, terms: Float[np.ndarray, "variables leads 4"], task: Task
-) -> Forecasts:
-    queries, median = forecasts.queries, forecasts.knots[:, [MEDIAN_KNOT]]
-    lead_weights = _compute_interpolation_weights(queries.time / task.horizon, LEAD_FRACTIONS)
-    by_level = np.einsum("ql,qlc->qc", lead_weights, terms[queries.variable])
-    # The knots between a side's innermost calibrated level and the median take that level's factor.
-    innermost = compute_logits(CALIBRATED_LEVELS)[2]
-    logits = np.copysign(np.maximum(abs(KNOT_LOGITS), innermost), np.subtract(KNOT_LEVELS, 0.5))
-    knot_weights = _compute_interpolation_weights(logits, compute_logits(CALIBRATED_LEVELS))
-    knots = median + (forecasts.knots - median) * np.exp(by_level @ knot_weights.T)
-    return dataclasses.replace(forecasts, knots=np.sort(knots, axis=1))
+    return Calibration(terms, task.horizon)
 
 
 def _compute_interpolation_weights(

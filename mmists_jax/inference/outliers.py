@@ -1,0 +1,151 @@
+"""Replacing lone gross outliers, such as -999 or a wrong unit, before any model reads a history.
+
+A value is judged by its series' earlier values and by the training data, so no later row affects
+it. The second reading of a real jump resembles the first, and is kept.
+"""
+
+import dataclasses
+import itertools
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from mmists_jax.data import chunks
+from mmists_jax.data.ragged import RowFloats, RowIndices, RowMask
+from mmists_jax.data.samples import Samples
+from mmists_jax.data.scaling import Scaling
+from mmists_jax.data.table import Observations, Table
+
+# An outlier lies this many of its series' ranges beyond the earlier values.
+MIN_RANGE_COUNT = 8
+MIN_EARLIER_COUNT = 3
+# Fewer values understate a range, so the distance grows with the square of their shortfall.
+FULL_RANGE_VALUE_COUNT = 8
+# From this many values on, the range omits the extreme on each side, which may be an outlier.
+TRIMMED_RANGE_VALUE_COUNT = 20
+# The range of a trending series counts as at most this many of its largest steps.
+MAX_RANGE_STEP_COUNT = 5
+# The least range, as a fraction of the magnitude: of a series that varies, and of a constant one.
+MIN_VARYING_FRACTION = 0.01
+MIN_CONSTANT_FRACTION = 0.5
+# A rare negative value this many times the series' maximum is a code, even if it recurs.
+MIN_CODE_FACTOR = 3
+MAX_CODE_FRACTION = 0.1
+# The training data's range counts as at most this many standard deviations, as it may hold codes.
+MAX_TRAINING_DEVIATION_COUNT = 20
+# Beyond this many training ranges, a lone value is an outlier however short its series is.
+DECISIVE_TRAINING_RANGE_COUNT = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class OutlierFilter:
+    """Replaces each outlier by its series' previous value.
+
+    Attributes:
+        scaling: The statistics of the train split, or None for a zero-shot forecast.
+    """
+
+    scaling: Scaling | None
+
+    def clean_samples(self, samples: Samples) -> Samples:
+        """Returns the samples with cleaned histories. Their targets stay as they are."""
+        return dataclasses.replace(samples, table=self._clean_table(samples.table)[0])
+
+    def find_outliers(self, samples: Samples) -> Int[np.ndarray, " outliers"]:
+        """Returns the table's rows that are replaced, and that lie in some sample's history."""
+        rows = self._clean_table(samples.table)[1]
+        start, stop = np.sort(samples.windows["history"], axis=0).T
+        return rows[np.searchsorted(start, rows, "right") > np.searchsorted(stop, rows, "right")]
+
+    def _clean_table(self, table: Table) -> tuple[Table, Int[np.ndarray, " outliers"]]:
+        key = "outliers", self.scaling and self.scaling.model_dump_json()
+        if key not in table.cache:
+            table.cache[key] = self._replace_outliers(table)
+        cleaned, rows = table.cache[key]
+        return cleaned or table, rows
+
+    def _replace_outliers(self, table: Table) -> tuple[Table | None, Int[np.ndarray, " outliers"]]:
+        """The table is None if it has no outlier, so that its cache does not refer to itself."""
+        observations = table.observations
+        is_measured = ~table.mark_variables(table.known_future)
+        # Chunks start at a record's first row, so that each series is judged whole.
+        firsts = observations.record[:: chunks.CHUNK_ROW_COUNT]
+        edges = [*np.unique(np.searchsorted(observations.record, firsts)), len(observations)]
+        found = [(np.empty(0, int), np.empty(0))]
+        for start, stop in itertools.pairwise(edges):
+            part = observations.select_rows(slice(start, stop))
+            rows, replacements = self._find_replacements(part, is_measured)
+            found.append((start + rows, replacements))
+        rows, replacements = map(np.concatenate, zip(*found, strict=True))
+        if not len(rows):
+            return None, rows
+        value = chunks.copy_column(observations.value)
+        value[rows] = replacements
+        cleaned = dataclasses.replace(observations, value=value)
+        return dataclasses.replace(table, observations=cleaned), rows
+
+    def _find_replacements(
+        self, rows: Observations, is_measured: Bool[np.ndarray, " variables"]
+    ) -> tuple[Int[np.ndarray, " outliers"], Float[np.ndarray, " outliers"]]:
+        # Small integers sort in linear time, and the rows are already in order of record and time.
+        order = np.argsort(rows.variable.astype(np.min_scalar_type(len(is_measured))), stable=True)
+        variable = rows.variable[order]
+        value = rows.value[order]
+        is_first = (np.diff(variable, prepend=-1) != 0) | (
+            np.diff(rows.record[order], prepend=-1) != 0
+        )
+        is_outlier = _mark_series_outliers(value, is_first)
+        if self.scaling is not None:
+            distance = _measure_training_distance(value, variable, self.scaling)
+            is_outlier &= ~(distance <= 1)
+            follows_usual = (np.roll(distance, 1) <= 1) & ~is_first
+            is_outlier |= follows_usual & (distance > DECISIVE_TRAINING_RANGE_COUNT)
+        is_outlier &= is_measured[variable]
+        previous = np.maximum.accumulate(np.arange(len(value)) * ~is_outlier)
+        return order[is_outlier], value[previous[is_outlier]]
+
+
+def _measure_training_distance(
+    value: RowFloats, variable: RowIndices, scaling: Scaling
+) -> RowFloats:
+    """From the training mean, in training ranges; NaN for a variable that did not vary."""
+    width = np.minimum(scaling.extent, MAX_TRAINING_DEVIATION_COUNT * scaling.spread)
+    return abs(value - scaling.center[variable]) / np.where(width > 0, width, np.nan)[variable]
+
+
+def _mark_series_outliers(value: RowFloats, is_first: RowMask) -> RowMask:
+    """The rows of each series are consecutive, in order of time, and begin at `is_first`."""
+    series = np.cumsum(is_first)
+    first_row = np.flatnonzero(is_first)[series - 1]
+    earlier_count = np.arange(len(value)) - first_row
+
+    def get_earlier(values: np.ndarray) -> np.ndarray:
+        return np.where(is_first, values, np.roll(values, 1))
+
+    def find_earlier_maxima(values: np.ndarray) -> np.ndarray:
+        # Complex numbers compare by their real part first, so each series starts afresh.
+        return get_earlier(np.maximum.accumulate(series + 1j * values).imag)
+
+    def find_extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        largest = find_earlier_maxima(values)
+        is_trimmed = earlier_count >= TRIMMED_RANGE_VALUE_COUNT
+        runner_up = np.where(is_first, values.min(), np.minimum(values, largest))
+        return largest, np.where(is_trimmed, find_earlier_maxima(runner_up), largest)
+
+    maximum, high = find_extremes(value)
+    minimum, low = (-extreme for extreme in find_extremes(-value))
+    previous = get_earlier(value)
+    largest_step = find_earlier_maxima(abs(value - previous))
+    width = np.minimum(high - low, MAX_RANGE_STEP_COUNT * largest_step)
+    fraction = np.where(width > 0, MIN_VARYING_FRACTION, MIN_CONSTANT_FRACTION)
+    width = np.maximum(width, fraction * np.maximum(abs(low), abs(high)))
+    shortfall = (FULL_RANGE_VALUE_COUNT / earlier_count.clip(min=1)).clip(min=1)
+    distance = np.maximum(value - high, low - value)
+    is_far = (width > 0) & (distance > MIN_RANGE_COUNT * shortfall**2 * width)
+    is_unprecedented = np.maximum(value - maximum, minimum - value) > distance / 2
+
+    negative_count = np.cumsum(value < 0) - (value < 0)
+    negative_count -= negative_count[first_row]
+    is_code = (high > 0) & (previous >= 0) & (value < -MIN_CODE_FACTOR * shortfall**2 * high)
+    is_code &= negative_count <= MAX_CODE_FRACTION * earlier_count
+    return ((is_far & is_unprecedented) | is_code) & (earlier_count >= MIN_EARLIER_COUNT)

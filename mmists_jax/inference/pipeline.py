@@ -1,0 +1,69 @@
+"""What a forecast is: clean the histories, run the prior, run the model, and postprocess.
+
+Every forecast and score goes through `Pipeline`. `assembly.py` says which parts each model has.
+"""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, runtime_checkable
+
+from mmists_jax.data.forecast_chunks import compute_in_chunks
+from mmists_jax.data.forecasts import Forecasts
+from mmists_jax.data.samples import Samples
+from mmists_jax.data.task import Task
+from mmists_jax.inference.outliers import OutlierFilter
+from mmists_jax.prior.fitted_prior import FittedPrior
+
+
+@runtime_checkable
+class ForecastModel(Protocol):
+    """Turns samples into a distribution for each query. It mutates nothing."""
+
+    def prepare_program(self) -> None:
+        """Loads or compiles whatever `forecast` will run, unless this process already has."""
+
+    def forecast(self, samples: Samples) -> Forecasts:
+        """Returns the forecasts in query order. `samples` carry the prior's, if there is one."""
+
+
+@runtime_checkable
+class Postprocessor(Protocol):
+    """One step on each query's distribution. It mutates nothing, and keeps the queries' order."""
+
+    def apply(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+        """Returns `forecasts`, which are those of `samples`, after this step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """All that turns samples into final forecasts. Threads may share one."""
+
+    task: Task
+    outlier_filter: OutlierFilter
+    prior: FittedPrior | None
+    model: ForecastModel
+    postprocessors: tuple[Postprocessor, ...]
+
+    def compute_forecasts(self, samples: Samples) -> Forecasts:
+        """Returns the forecast of each query. Large results are file-backed."""
+        return compute_in_chunks(samples, self._forecast_chunk)
+
+    def attach_prior(self, samples: Samples) -> Samples:
+        """Returns the samples with the prior's forecasts, which later calls then reuse."""
+        if self.prior is None or samples.prior is not None:
+            return samples
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self.model.prepare_program)  # it loads while the prior forecasts
+            cleaned = self.outlier_filter.clean_samples(samples)
+            attached = self.prior.attach_forecasts(cleaned, self.task)
+        return dataclasses.replace(attached, table=samples.table)
+
+    def postprocess(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+        """Returns the model's `forecasts` of `samples` after every postprocessor."""
+        for postprocessor in self.postprocessors:
+            forecasts = postprocessor.apply(forecasts, samples)
+        return forecasts.limit_mean()
+
+    def _forecast_chunk(self, samples: Samples) -> Forecasts:
+        samples = self.outlier_filter.clean_samples(self.attach_prior(samples))
+        return self.postprocess(self.model.forecast(samples), samples)

@@ -1,0 +1,1 @@
+"""The steps from a model's output to the final distribution."""
