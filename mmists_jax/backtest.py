@@ -5,6 +5,7 @@ from mmists_jax.paths import check_not_input
 
 
 def main() -> None:
+    """Runs `mmists backtest`."""
     parser = options.Parser("mmists_jax.backtest", __doc__)
     parser.add_argument(
         "--fold-count", type=int, default=3, help="periods, or groups of ids; default: 3"

@@ -169,9 +169,10 @@ class Forecaster:
         Args:
             table: The histories, and the plans of any known-future variables.
             at: A table of id, time and optionally variable to forecast. Give this or `every`.
-            every: A step, such as "1h", from the origin to the horizon.
-            origin: The time before which histories end, or a table of id and origin. Defaults to
-                just after each id's last observation.
+            every: A step from the origin to the horizon, such as "1h", "B" or a pandas offset.
+            origin: The time before which histories end, a list of such times, or a table of id and
+                origin. Defaults to the column `origin` of `at`, or else to just after each id's
+                last observation.
             quantiles: Levels between 0 and 1. Defaults to the columns `q0.1`, `q0.5` and `q0.9`.
             thresholds: A value for some variables. Adds `p_above`, the probability of exceeding it.
             notes: A table of id, time and text.
@@ -302,8 +303,8 @@ class Forecaster:
     ) -> pd.DataFrame:
         """Trains a model for each fold, prints their scores, and returns their forecasts.
 
-        The columns are those of `predict`, with `fold` and the true `value`. `attrs["scores"]` has
-        each fold's result of `evaluate`. This forecaster is left as it is.
+        The columns are those of `predict`, with `fold`, `step` and the true `value`.
+        `attrs["scores"]` has each fold's result of `evaluate`. This forecaster is left as it is.
 
         Args:
             table, notes, static_table: The data, as in `fit`.

@@ -5,6 +5,7 @@ from mmists_jax.paths import check_not_input
 
 
 def main() -> None:
+    """Runs `mmists predict`."""
     parser = options.Parser("mmists_jax.predict", __doc__)
     parser.add_trained_run(allow_pretrained=True)
     parser.add_table("the histories", required=True)
@@ -13,12 +14,15 @@ def main() -> None:
         "--at", metavar="QUERIES", help="a table of id, time and, if needed, variable"
     )
     when.add_argument(
-        "--every", metavar="LENGTH", help="a step, such as 1h, from the origin to the horizon"
+        "--every",
+        metavar="LENGTH",
+        help="a step from the origin to the horizon, such as 1h, or B for business days",
     )
     parser.add_argument(
         "--origin",
         metavar="TIME",
-        help="or a table of id and origin; default: just after each id's last observation",
+        nargs="+",
+        help="times, or a table of id and origin; default: just after each id's last observation",
     )
     parser.add_output_table()
     parser.add_argument(
@@ -42,13 +46,16 @@ def main() -> None:
     else:
         forecaster = Forecaster.load(arguments.run, backbone=arguments.backbone)
     tables = arguments.data, arguments.at, arguments.notes_table, data_options.get("static_table")
-    origins = arguments.origin if is_origin_table(arguments.origin) else None
-    check_not_input(arguments.out, *tables, origins, *forecaster.config.data.list_paths())
+    origin = arguments.origin
+    if origin is not None and len(origin) == 1:
+        (origin,) = origin
+    origin_table = origin if is_origin_table(origin) else None
+    check_not_input(arguments.out, *tables, origin_table, *forecaster.config.data.list_paths())
     forecasts = forecaster.predict(
         arguments.data,
         at=arguments.at,
         every=arguments.every,
-        origin=arguments.origin,
+        origin=origin,
         quantiles=arguments.quantiles,
         thresholds=arguments.thresholds,
         notes=arguments.notes_table,

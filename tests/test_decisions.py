@@ -60,8 +60,8 @@ def test_exported_origins_give_window_forecasts(model, unrefitted, tmp_path):
     export_dataset(model.load_evaluation_data(split="test").dataset, tmp_path / "export", "csv")
     model.evaluate(save_forecasts=tmp_path / "scored.csv")
     origins = pd.read_csv(tmp_path / "export/test/samples.csv", parse_dates=["origin"])
-    scored = pd.read_csv(tmp_path / "scored.csv").merge(origins)
-    scored["time"] = (scored["origin"] + pd.to_timedelta(scored["time"], "s")).dt.round("ms")
+    scored = pd.read_csv(tmp_path / "scored.csv", parse_dates=["origin", "target_time"])
+    scored = scored.merge(origins).assign(time=lambda rows: rows["target_time"])
     assert scored["origin"].dt.microsecond.nunique() == 2
     at = scored[["id", "time", "variable", "origin"]]
     forecasts = unrefitted.predict(

@@ -108,10 +108,24 @@ def test_time_round_trips(moment, clock):
     assert parsed == pytest.approx(seconds, abs=2e-6, rel=0)
 
 
-@given(st.text("0123456789.e -dhmoswyMS", max_size=8))
-def test_parse_duration_returns_positive_length_or_input_error(text):
-    with contextlib.suppress(InputError):
-        assert parse_duration(text, "--history", 1.0, True).length > 0
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 9999), st.sampled_from(list(SECONDS))), min_size=1, max_size=3
+    ),
+    st.sampled_from(["", " "]),
+    st.sampled_from(["-{}", "{}x", "{} 5", "h{}", "{}.", "{}, 1h"]),
+)
+def test_parse_duration_returns_positive_length_or_input_error(parts, space, corruption):
+    text = space.join(f"{hundredths / 100}{space}{unit}" for hundredths, unit in parts)
+    expected = sum(hundredths / 100 * SECONDS[unit] for hundredths, unit in parts)
+    if expected:
+        length = parse_duration(text, "--history", 1.0, True).length
+        assert length == pytest.approx(expected, rel=1e-12, abs=0)
+    else:
+        with pytest.raises(InputError, match="must be a positive length"):
+            parse_duration(text, "--history", 1.0, True)
+    with pytest.raises(InputError, match="write a length such as"):
+        parse_duration(corruption.format(text), "--history", 1.0, True)
 
 
 @settings(max_examples=200)

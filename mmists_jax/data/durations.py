@@ -51,6 +51,7 @@ def parse_duration(text: str, option: str, seconds_per_unit: float | None, dates
 
 
 def format_duration(length: float, seconds_per_unit: float | None, digits: int = 4) -> str:
+    """`length` to that many significant `digits`, with a unit if the table has one."""
     unit = ""
     if seconds_per_unit is not None and length > 0:
         unit = choose_unit(length * seconds_per_unit)
@@ -59,16 +60,21 @@ def format_duration(length: float, seconds_per_unit: float | None, digits: int =
 
 
 def choose_unit(seconds: float) -> str:
+    """The largest unit up to days in which `seconds` is at least 1, or for days at least 2."""
     if seconds >= 2 * SECONDS["d"]:
         return "d"
     return next((unit for unit in ("h", "min", "s", "ms", "us") if seconds >= SECONDS[unit]), "ns")
 
 
-def _parse_parts(text: str, option: str) -> list[tuple[float, str]]:
+def has_duration_syntax(text: str) -> bool:
+    """Whether `text` is a sequence of numbers with known units, such as `1h 30min`."""
     lower = text.strip().lower()
-    parts = re.findall(_PART, lower)
-    has_known_units = all(unit in _UNIT_NAMES for _, unit in parts)
-    if not (re.fullmatch(f"(?:{_PART})+", lower) and has_known_units):
+    has_known_units = all(unit in _UNIT_NAMES for _, unit in re.findall(_PART, lower))
+    return has_known_units and re.fullmatch(f"(?:{_PART})+", lower) is not None
+
+
+def _parse_parts(text: str, option: str) -> list[tuple[float, str]]:
+    if not has_duration_syntax(text):
         raise InputError(
             f"{option} is {text!r}; write a length such as 90min, 24h, 7d or 3mo "
             f"(the units are {', '.join(SECONDS)})"
@@ -77,7 +83,7 @@ def _parse_parts(text: str, option: str) -> list[tuple[float, str]]:
         raise InputError(
             f"{option} is {text!r}, which is ambiguous; write mo for months, or ms for milliseconds"
         )
-    return [(float(number), _UNIT_NAMES[unit]) for number, unit in parts]
+    return [(float(number), _UNIT_NAMES[unit]) for number, unit in re.findall(_PART, text.lower())]
 
 
 def _count_whole_units(parts: list[tuple[float, str]], unit: str, multiple: str) -> int:

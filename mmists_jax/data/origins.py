@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mmists_jax.data.durations import Duration
-from mmists_jax.data.local_time import DAY, shift_times
+from mmists_jax.data.local_time import DAY, CausalCalendar
 from mmists_jax.data.ragged import RowFloats, RowIndices, RowMask
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.table import Table
@@ -16,14 +16,21 @@ from mmists_jax.data.task import Task
 MICROSECOND = 1e-6
 
 
-def compute_horizon_ends(
-    table: Table, task: Task, record: RowIndices, origin: RowFloats
-) -> RowFloats:
-    """The last time within each horizon, allowing for rounding and for a day of 25 hours."""
-    end = shift_times(table, record, origin, task.durations[1])
-    if table.zones is not None and not (task.horizon % DAY or task.durations[1].month_count):
+def build_window_calendar(samples: Samples) -> CausalCalendar:
+    """The calendar of each window, as of its origin."""
+    windows = samples.windows
+    return CausalCalendar(
+        samples.table, windows["record"], windows["origin"], windows["just_after"]
+    )
+
+
+def compute_horizon_ends(calendar: CausalCalendar, task: Task) -> RowFloats:
+    """The last time within each origin's horizon, allowing for rounding and a day of 25 hours."""
+    horizon = task.durations[1]
+    end = calendar.shift_times(calendar.origin, horizon)
+    if calendar.table.zones is not None and not (task.horizon % DAY or horizon.month_count):
         days = Duration(task.horizon, day_count=int(task.horizon // DAY))
-        end = np.maximum(end, shift_times(table, record, origin, days))
+        end = np.maximum(end, calendar.shift_times(calendar.origin, days))
     return end + 1e-9 * task.horizon + 4 * np.spacing(abs(end))
 
 
@@ -36,10 +43,12 @@ def compute_offset(time: RowFloats, task: Task) -> RowFloats:
 
 
 def compute_window_offsets(samples: Samples, task: Task) -> Float[np.ndarray, " samples"]:
+    """How much later than its time each origin is written; 0 unless it is `just_after`."""
     return compute_offset(samples.windows["origin"], task) * samples.windows["just_after"]
 
 
 def encode_origins(samples: Samples, task: Task) -> Float[np.ndarray, " samples"]:
+    """Each window's origin as a single time. `decode_origins` is the inverse."""
     return samples.windows["origin"] + compute_window_offsets(samples, task)
 
 

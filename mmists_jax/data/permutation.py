@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from mmists_jax.data.local_time import measure_duration
+from mmists_jax.data.local_time import Calendar
 from mmists_jax.data.origins import compute_horizon_ends
 from mmists_jax.data.ragged import expand_ranges
 from mmists_jax.data.samples import Samples
@@ -28,7 +28,7 @@ def permute_feature(
     table, windows, own = samples.table, samples.windows, np.arange(len(samples))
     record, origin = windows["record"], windows["origin"]
     name, kind = feature or ("", "")
-    history = measure_duration(table, record, origin, task.durations[0], -1)
+    history = Calendar(table, record).measure_duration(origin, task.durations[0], -1)
     variable = table.variables.index(name) if kind in ("variable", "known future") else -1
     kept, taken = (_gather_rows(samples, task, source, origin - history) for source in (own, donor))
     parts = (

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import pydantic
 from jaxtyping import Bool, Float, Int, Shaped
 
 from mmists_jax.data import chunks
@@ -88,6 +89,26 @@ class Notes(Events):
 NO_NOTES = Notes(np.empty(0, np.int32), np.empty(0), np.empty(0, object))
 
 
+class NoteConvention(pydantic.BaseModel, frozen=True):
+    """How a table's date-only notes were read. A run stores it, to read later notes alike."""
+
+    has_times_of_day: bool  # the observations have, so a date counts from the end of its day
+    is_midnight_date: bool | None  # a timestamp at 00:00 is a date; None if no note was at 00:00
+
+
+@dataclasses.dataclass(frozen=True)
+class UtcOffsets(Events):
+    """For times that were text: each record's first UTC offset, and every change of it."""
+
+    seconds: RowFloats
+
+    @staticmethod
+    def from_rows(record: RowIndices, time: RowFloats, seconds: RowFloats) -> "UtcOffsets":
+        """Builds the changes from the offset of each row, in any order."""
+        rows = UtcOffsets(*sort_rows(record, time, seconds))
+        return rows.select_rows(chunks.find_runs(rows.record, rows.seconds))
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     """Observations, and what is known of each record. A record is the rows of one id."""
@@ -97,6 +118,8 @@ class Table:
     observations: Observations
     clock: Clock = "number"
     notes: Notes = NO_NOTES
+    note_convention: NoteConvention | None = None
+    utc_offsets: UtcOffsets | None = None
     units: dict[str, str] = dataclasses.field(default_factory=dict)
     known_future: tuple[str, ...] = ()  # variables whose rows are known before their time
     # The rest have one entry for each record.
@@ -170,10 +193,10 @@ class Table:
             return self
         index = (np.cumsum(kept) - 1).astype(np.int32)
         changes: dict[str, Any] = {}
-        for name in ("observations", "notes"):
-            events = getattr(self, name).select_rows(
-                chunks.take_rows(kept, getattr(self, name).record)
-            )
+        for name in ("observations", "notes", "utc_offsets"):
+            if (events := getattr(self, name)) is None:
+                continue
+            events = events.select_rows(chunks.take_rows(kept, events.record))
             changes[name] = dataclasses.replace(
                 events, record=chunks.take_rows(index, events.record)
             )

@@ -7,7 +7,7 @@ from mmists_jax.data.durations import Duration, format_duration
 from mmists_jax.data.scaling import Scaling, Vector
 from mmists_jax.data.series_scaling import SeriesScaling
 from mmists_jax.data.statics import Static
-from mmists_jax.data.table import Clock
+from mmists_jax.data.table import Clock, NoteConvention
 
 CALENDAR_PERIOD_DAYS = (1.0, 7.0, 365.2425)
 
@@ -26,6 +26,7 @@ class Task(pydantic.BaseModel, frozen=True):
     has_ids: bool
     series_scaling: SeriesScaling | None = None  # these two are None in run format 1
     bounds: Bounds | None = None
+    note_convention: NoteConvention | None = None  # None without notes, and in older runs
 
     clock: Clock
     seconds_per_unit: float | None  # None when times are numbers of no stated unit

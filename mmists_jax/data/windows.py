@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mmists_jax.data import chunks, limits
-from mmists_jax.data.local_time import measure_duration
+from mmists_jax.data.local_time import Calendar
 from mmists_jax.data.ragged import RowFloats, RowIndices, expand_ranges
 from mmists_jax.data.samples import NO_TOKENS, Samples
 from mmists_jax.data.splits import SplitStarts, get_row_splits, get_split_bounds
@@ -41,37 +41,43 @@ def confine_queries(
     samples: Samples, starts: SplitStarts, split: Int[np.ndarray, " samples"]
 ) -> None:
     """Removes each window's targets that lie outside the window's split."""
-    bounds, record = get_split_bounds(starts), samples.windows["record"]
+    bounds = get_split_bounds(starts)
+    record = samples.windows["record"]
     low, high = (samples.future.locate_rows(record, bounds[record, split + end]) for end in (0, 1))
     samples.windows["queries"] = samples.windows["queries"].clip(low[:, None], high[:, None])
 
 
 def build_table_windows(
-    table: Table, future: Observations, starts: SplitStarts, lengths: WindowLengths
+    table: Table,
+    future: Observations,
+    starts: SplitStarts,
+    lengths: WindowLengths,
+    grid_type: type[StepGrid] = StepGrid,
 ) -> tuple[Samples, Int[np.ndarray, " samples"]]:
     """A window, and its split, for each step of the stride that holds a target.
 
-    Every other origin moves back to just after the latest observation, where `predict` puts it.
+    The grid's movable origins go to just after the latest observation, where `predict` puts them.
     """
-    grid = StepGrid.fit(table, future, starts, lengths)
+    grid = grid_type.fit(table, future, starts, lengths)
     row_split = get_row_splits(starts, future.record, future.time)
     row_step = chunks.map_chunks(grid.count_steps, future.record, row_split, future.time)
     first_rows = chunks.find_runs(future.record, row_split, row_step)
     limits.check_window_count(len(first_rows) - 2 * len(table.ids))
 
     def cut_steps(rows: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        split, targets = row_split[rows], (future.time[rows], future.time[stops - 1])
+        split = row_split[rows]
+        targets = (future.time[rows], future.time[stops - 1])
         samples = _cut_steps(grid, future, future.record[rows], split, row_step[rows], *targets)
         confine_queries(samples, starts, split)
         return samples.windows, split
 
     stops = chunks.concatenate_chunks([first_rows[1:], np.array([len(future)])])
     windows, split = chunks.map_chunks(cut_steps, first_rows, stops)
-    samples, kept = Samples(table, future, windows), np.zeros(len(windows), bool)
+    samples = Samples(table, future, windows)
+    kept = np.zeros(len(windows), bool)
     # An opening window and the one after it can come to the same origin. The later is kept.
-    kept[
-        chunks.find_runs(windows["record"], split, windows["origin"], windows["just_after"]) - 1
-    ] = True
+    runs = chunks.find_runs(windows["record"], split, windows["origin"], windows["just_after"])
+    kept[runs - 1] = True
     kept &= samples.count_rows("queries") > 0
     return _reindex_samples(samples[kept]), split[kept]
 
@@ -85,17 +91,22 @@ def _cut_steps(
     first_target: RowFloats,
     last_target: RowFloats,
 ) -> Samples:
-    table, lengths, tolerance, first = grid.table, grid.lengths, grid.tolerance, grid.first[record]
+    table = grid.table
+    lengths = grid.lengths
+    tolerance = grid.tolerance
+    first = grid.first[record]
+    calendar = Calendar(table, record)
     origin = np.minimum(grid.compute_origins(record, split, step), first_target)
     opening = origin <= first  # no history: the origin moves just after the first time
     previous = table.measurements.find_previous_times(record, origin).clip(min=first)
     latest = np.where(opening, origin, previous)
     # An origin moves only if its horizon still reaches all of the step's targets.
-    latest_end = latest + measure_duration(table, record, latest, lengths.horizon, 1)
-    moved = ((step + record) % 2 == 0) & (last_target <= latest_end + tolerance) & ~opening
+    latest_end = latest + calendar.measure_duration(latest, lengths.horizon, 1)
+    keeps_targets = last_target <= latest_end + tolerance
+    moved = grid.mark_movable_steps(record, step) & keeps_targets & ~opening
     origin = np.where(moved, latest, origin)
-    history = measure_duration(table, record, origin, lengths.history, -1)
-    horizon = measure_duration(table, record, origin, lengths.horizon, 1)
+    history = calendar.measure_duration(origin, lengths.history, -1)
+    horizon = calendar.measure_duration(origin, lengths.horizon, 1)
     horizon = horizon + np.where(moved, tolerance, -tolerance)
     return Samples.cut_windows(table, future, record, origin, moved | opening, history, horizon)
 
@@ -104,8 +115,10 @@ def shift_origins(
     samples: Samples, shift: Float[np.ndarray, " samples"], history: float, horizon: float
 ) -> Samples:
     """Moves origins back by `shift`. Tokens are dropped, as they would leak the new targets."""
-    table, windows = samples.table, samples.windows
-    record, origin = windows["record"], windows["origin"] - shift
+    table = samples.table
+    windows = samples.windows
+    record = windows["record"]
+    origin = windows["origin"] - shift
     latest = table.measurements.find_previous_times(record, origin)
     after: Bool[np.ndarray, " samples"] = windows["just_after"] & (origin - latest < horizon)
     origin = np.where(after, latest, origin)

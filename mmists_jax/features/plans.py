@@ -22,6 +22,7 @@ TIME_SCALES = np.array([0.05, 0.2, 0.8])  # as fractions of the horizon
 MAX_ZERO_DISTANCE = 3
 LEVEL_COLUMNS = slice(1, 2 + len(TIME_SCALES))  # of the signals
 MAX_EFFECT = 20
+MIN_DECAY = 1e-12  # an earlier row with less weight than this is left out of a state
 
 States = Float[np.ndarray, "2 rows scales"]  # the smoothed level, and the decayed sum of impulses
 
@@ -111,8 +112,9 @@ def _get_states(
         states = np.stack(np.broadcast_arrays((1 - decay) * previous, rows.value[:, None]))
         # A parallel scan of states[i] += decay[i] * states[i - 1].
         shift = 1
-        while decay[shift:].max(initial=0) > 1e-12:
-            states[:, shift:] += decay[shift:] * states[:, :-shift]
+        while (is_active := decay[shift:] > MIN_DECAY).any():
+            # Each row stops on its own, so that no other row decides how many terms it sums.
+            states[:, shift:] += (is_active * decay[shift:])[None] * states[:, :-shift]
             decay[shift:] *= decay[:-shift].copy()
             shift *= 2
         cache[key] = states

@@ -10,7 +10,8 @@ from mmists_jax.config import DataConfig
 from mmists_jax.data import chunks
 from mmists_jax.data.forecast_chunks import compute_in_chunks
 from mmists_jax.data.forecasts import Forecasts
-from mmists_jax.data.origins import compute_horizon_ends, encode_origins
+from mmists_jax.data.input_warnings import warn_of_missing_inputs, warn_of_trained_targets
+from mmists_jax.data.origins import encode_origins
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.table import Table
 from mmists_jax.data.task import Task
@@ -40,7 +41,12 @@ def predict_table(
     if is_known.any():
         known = request.table.drop_new_variables(len(task.variables))
         samples, rows = request.cut_samples(known, task, is_known)
-        _warn_of_missing_inputs(samples, task, is_default_origin=when["origin"] is None)
+        warn_of_missing_inputs(samples, task, request.is_default_origin)
+        if isinstance(model, TrainedModel) and not (
+            model.is_zero_shot or request.is_default_origin
+        ):
+            end_time = model.metadata.end_time if model.is_refit else None
+            warn_of_trained_targets(samples, task, model.run.read_training_digests(), end_time)
         forecasts = compute_in_chunks(
             samples, lambda part: model.forecast_histories(part, task, mllm)
         )
@@ -83,32 +89,3 @@ def _choose_new_targets(table: Table, task: Task, is_allowed: bool) -> tuple[str
             f"{format_names(task.variables)}."
         )
     return new if is_allowed else ()
-
-
-def _warn_of_missing_inputs(samples: Samples, task: Task, is_default_origin: bool) -> None:
-    table, windows = samples.table, samples.windows
-    record, origin = windows["record"], windows["origin"]
-
-    def format_ids(is_selected: np.ndarray) -> tuple[str, str]:
-        noun = "ids" if len(np.unique(record)) == len(record) else "origins"
-        names = format_names((table.ids[index] for index in np.unique(record[is_selected])), 5)
-        return f"{is_selected.sum():,} of {len(samples):,} {noun}", names
-
-    if (is_empty := samples.count_rows("history") == 0).any():
-        count, names = format_ids(is_empty)
-        log.warning(f"{count} have no history before the origin, and get typical values: {names}.")
-    for position, name in enumerate(task.known_future):
-        series = table.get_plan_series(record, position)
-        start = table.plans.locate_rows(series, origin, windows["just_after"])
-        stop = table.plans.locate_rows(series, compute_horizon_ends(table, task, record, origin))
-        if (is_unplanned := start == stop).all():
-            log.warning(
-                f"{format_ids(is_unplanned)[0]} have no row of {name!r} within the horizon, so "
-                "no change or event is planned for them."
-            )
-    notes = table.notes.locate_rows(record, np.inf) - windows["notes"][:, 1]
-    if is_default_origin and notes.any():
-        log.warning(
-            f"{notes.sum():,} notes are later than their id's last observation, and so are not "
-            "used; give an --origin after them to use them."
-        )

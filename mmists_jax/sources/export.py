@@ -12,7 +12,12 @@ import pandas as pd
 from jaxtyping import Int
 
 from mmists_jax.data.dataset import Dataset
-from mmists_jax.data.origins import compute_horizon_ends, compute_window_offsets, encode_origins
+from mmists_jax.data.origins import (
+    build_window_calendar,
+    compute_horizon_ends,
+    compute_window_offsets,
+    encode_origins,
+)
 from mmists_jax.data.ragged import RowFloats, expand_ranges
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.splits import SPLITS
@@ -36,9 +41,9 @@ def export_dataset(dataset: Dataset, directory: Path, suffix: str) -> None:
             _write_tables(dataset, scratch, suffix)
         log.info(f"Wrote {directory}.")
         return
-    with tempfile.TemporaryDirectory(dir=directory, prefix=PARTIAL) as again:
-        files = _write_tables(dataset, Path(again), suffix)
-        same, _, _ = filecmp.cmpfiles(again, directory, files, shallow=False)
+    with tempfile.TemporaryDirectory(dir=directory, prefix=PARTIAL) as scratch_name:
+        files = _write_tables(dataset, Path(scratch_name), suffix)
+        same, _, _ = filecmp.cmpfiles(scratch_name, directory, files, shallow=False)
     if same != files:
         raise InputError(
             f"{directory} is not empty, and does not hold this export; choose a new --out"
@@ -77,7 +82,8 @@ def _build_tables(dataset: Dataset, samples: Samples) -> dict[str, Iterator[pd.D
 
 
 def _build_sample_table(samples: Samples, task: Task) -> pd.DataFrame:
-    table, windows = samples.table, samples.windows
+    table = samples.table
+    windows = samples.windows
     zones = [datetime.UTC] * len(table.ids) if table.clock == "zoned" else None
     origin = to_time_column(encode_origins(samples, task), windows["record"], table.clock, zones)
     return _build_key_columns(samples, np.arange(len(samples))).assign(origin=origin)
@@ -91,18 +97,21 @@ def _build_history_table(samples: Samples, task: Task) -> pd.DataFrame:
 
 
 def _build_plan_table(samples: Samples, task: Task) -> pd.DataFrame:
-    windows, observations = samples.windows, samples.table.observations
-    end = compute_horizon_ends(samples.table, task, windows["record"], windows["origin"])
+    windows = samples.windows
+    observations = samples.table.observations
+    end = compute_horizon_ends(build_window_calendar(samples), task)
     stop = observations.locate_rows(windows["record"], end, True)
     rows, sample = expand_ranges(windows["history"][:, 1], stop)
     planned = get_variable_indices(task.known_future, task.variables)
     is_planned = np.isin(observations.variable[rows], planned)
-    plans, sample = observations.select_rows(rows[is_planned]), sample[is_planned]
+    plans = observations.select_rows(rows[is_planned])
+    sample = sample[is_planned]
     table = _build_timed_rows(samples, task, sample, plans.time - windows["origin"][sample])
     return table.assign(variable=_look_up_names(task.variables, plans.variable), value=plans.value)
 
 
 def build_query_table(dataset: Dataset, samples: Samples) -> pd.DataFrame:
+    """The keys of each query, with its `time` counted from its origin."""
     queries = samples.gather_queries()
     table = _build_timed_rows(samples, dataset.task, queries.sample, queries.time)
     table.insert(0, "query", dataset.get_query_indices(samples))
@@ -110,15 +119,29 @@ def build_query_table(dataset: Dataset, samples: Samples) -> pd.DataFrame:
     return table.assign(variable=variable)
 
 
+def build_saved_query_table(dataset: Dataset, samples: Samples) -> pd.DataFrame:
+    """`build_query_table`, with `origin` and `target_time` as the source writes its times."""
+    table = samples.table
+    rows, sample = expand_ranges(*samples.windows["queries"].T)
+    record = samples.windows["record"][sample]
+    origin = encode_origins(samples, dataset.task)[sample]
+    return build_query_table(dataset, samples).assign(
+        origin=to_time_column(origin, record, table.clock, table.zones),
+        target_time=to_time_column(samples.future.time[rows], record, table.clock, table.zones),
+    )
+
+
 def _build_note_table(samples: Samples, task: Task) -> pd.DataFrame:
     rows, sample = expand_ranges(*samples.windows["notes"].T)
     notes = samples.table.notes.select_rows(rows)
-    time, text = notes.time - samples.windows["origin"][sample], pd.Series(notes.text, dtype=TEXT)
+    time = notes.time - samples.windows["origin"][sample]
+    text = pd.Series(notes.text, dtype=TEXT)
     return _build_timed_rows(samples, task, sample, time).assign(text=text)
 
 
 def _build_static_table(samples: Samples) -> pd.DataFrame:
-    table, records = samples.table, np.unique(samples.windows["record"])
+    table = samples.table
+    records = np.unique(samples.windows["record"])
     statics = pd.DataFrame({name: values[records] for name, values in table.statics.items()})
     statics.insert(0, "id", _look_up_names(table.ids, records), allow_duplicates=True)
     return statics

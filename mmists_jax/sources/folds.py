@@ -12,12 +12,12 @@ from jaxtyping import Bool, Float
 from mmists_jax.config import DataConfig
 from mmists_jax.data import chunks, limits, splits
 from mmists_jax.data.dataset import UNUSED, Dataset
-from mmists_jax.data.local_time import measure_duration
 from mmists_jax.data.samples import Samples
+from mmists_jax.data.steps import BacktestGrid
 from mmists_jax.data.table import Observations, Table
 from mmists_jax.data.times import format_time
 from mmists_jax.data.window_lengths import WindowLengths, parse_window_lengths
-from mmists_jax.data.windows import build_table_windows
+from mmists_jax.data.windows import build_table_windows, confine_queries
 from mmists_jax.errors import InputError
 from mmists_jax.sources.loading import MIN_WINDOW_COUNT
 from mmists_jax.sources.reading import GivenTables, choose_targets, read_source, select_target_rows
@@ -27,17 +27,21 @@ from mmists_jax.sources.tasks import fit_task
 
 MAX_FOLD_COUNT = 50
 # In a split by time, each fold tests this fraction of the targets, up to a total.
-TESTED_FRACTION, MAX_TESTED_FRACTION = 0.2, 0.4
+TESTED_FRACTION = 0.2
+MAX_TESTED_FRACTION = 0.4
 VALIDATION_DIVISOR = 4  # a fold validates on one part in this many of what it may see
 
 
 class Fold(NamedTuple):
+    """What one model of a backtest learns from, and the windows that it is tested on."""
+
     dataset: Dataset  # the tested windows, and any later ones, are UNUSED in it
     is_tested: Bool[np.ndarray, " samples"]
     description: str
 
 
 def build_folds(config: DataConfig, given: GivenTables, fold_count: int) -> list[Fold]:
+    """Reads the table and splits it into consecutive periods, or into groups of ids."""
     if not isinstance(fold_count, numbers.Integral) or not 1 <= fold_count <= MAX_FOLD_COUNT:
         raise InputError(f"--fold-count must be from 1 to {MAX_FOLD_COUNT}, not {fold_count!r}")
     if config.benchmark or config.split_column:
@@ -48,30 +52,34 @@ def build_folds(config: DataConfig, given: GivenTables, fold_count: int) -> list
     future = select_target_rows(table, choose_targets(config, table))
     cutoffs = choose_cutoffs(config, table, future)
     if cutoffs is None:
-        boundaries = np.empty(0)
+        test_starts = np.empty(0)
         starts, descriptions = zip(*_split_by_id(table, fold_count), strict=True)
     else:
         periods = _choose_periods(config, future, cutoffs, fold_count)
-        boundaries = np.unique(periods)[:-1]
+        test_starts = np.unique(periods[:, 1])
         starts = tuple(np.tile(period, (len(table.ids), 1)) for period in periods)
         descriptions = tuple(f"from {format_time(time, table.clock)}" for time in periods[:, 1])
     for lengths in parse_window_lengths(config, table.clock):
-        samples = _cut_shared_windows(table, future, boundaries, lengths)
+        samples = _cut_shared_windows(table, future, test_starts, lengths)
         if len(samples) >= MIN_WINDOW_COUNT:
             break
 
-    folds, first_target = [], samples.get_first_target_times()
+    folds = []
+    first_target = samples.get_first_target_times()
     for index, fold_starts in enumerate(starts):
         split = splits.get_row_splits(fold_starts, samples.windows["record"], first_target)
         for part, name in enumerate(("training", "validation", "testing")):
             if not (split == part).any():
                 raise InputError(
-                    f"fold {index + 1} of {fold_count} has no window for {name}; bring more data, "
-                    "or give a lower --fold-count"
+                    f"fold {index + 1} of {fold_count} has no window for {name}; provide more "
+                    "rows, or a lower --fold-count"
                 )
         fold_cutoffs = None if cutoffs is None else (fold_starts[0, 0], fold_starts[0, 1])
-        task = fit_task(config, samples[split == 0], fold_starts, lengths, fold_cutoffs)
-        dataset = Dataset(task, samples, np.where(split < 2, split, UNUSED), fold_starts)
+        # A fold's validation starts within an earlier fold's test, whose windows stay whole.
+        confined = dataclasses.replace(samples, windows=chunks.copy_column(samples.windows))
+        confine_queries(confined, fold_starts, split)
+        task = fit_task(config, confined[split == 0], fold_starts, lengths, fold_cutoffs)
+        dataset = Dataset(task, confined, np.where(split < 2, split, UNUSED), fold_starts)
         folds.append(Fold(dataset, split == 2, descriptions[index]))
     log_dataset_summary(config, task, samples, None)
     return folds
@@ -92,7 +100,7 @@ def _choose_periods(
 
 
 def _split_by_id(table: Table, fold_count: int) -> Iterator[tuple[splits.SplitStarts, str]]:
-    """Ids, or their groups, are dealt out in the order of their hashes."""
+    """Ids, or their groups, are assigned round-robin in the order of their hashes."""
     if fold_count < 2:
         raise InputError("folds of ids need a --fold-count of at least 2")
     rank, _ = pd.factorize(splits.hash_names(table.groups or table.ids), sort=True)
@@ -107,23 +115,11 @@ def _split_by_id(table: Table, fold_count: int) -> Iterator[tuple[splits.SplitSt
 def _cut_shared_windows(
     table: Table,
     future: Observations,
-    boundaries: Float[np.ndarray, " boundaries"],
+    test_starts: Float[np.ndarray, " periods"],
     lengths: WindowLengths,
 ) -> Samples:
-    """No window has targets on both sides of a boundary, or rows between its origin and one."""
-    starts = np.tile(boundaries, (len(table.ids), 1))
-    samples, period = build_table_windows(table, future, starts, lengths)
-    windows, start = samples.windows, np.append(-np.inf, boundaries)[period]
-    record = windows["record"]
-    # A fold's model has seen the rows before its test period, so a history must hold them too.
-    is_early = table.measurements.locate_rows(record, start) > table.measurements.locate_rows(
-        record, windows["origin"], windows["just_after"]
-    )
-    origin = np.where(is_early, start, windows["origin"])
-    history = measure_duration(table, record, origin, lengths.history, -1)
-    just_after = windows["just_after"] & ~is_early
-    moved = Samples.cut_windows(table, future, record, origin, just_after, history, 0.0).windows
-    moved["queries"] = windows["queries"]
-    samples = dataclasses.replace(samples, windows=moved)
+    """A window has its whole horizon, unless a test period starts within it."""
+    starts = np.tile(test_starts, (len(table.ids), 1))
+    samples, _ = build_table_windows(table, future, starts, lengths, BacktestGrid)
     limits.check_samples(samples)
     return samples

@@ -14,6 +14,7 @@ from mmists_jax.datasets.registry import BENCHMARKS, read_benchmark
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.paths import parse_path
 from mmists_jax.tabular.files import Source, Sources, is_path
+from mmists_jax.tabular.notes import attach_notes_causally
 from mmists_jax.tabular.table_reader import read_for_task, read_table
 
 log = logging.getLogger("mmists")
@@ -88,7 +89,10 @@ def read_histories(config: DataConfig, given: GivenTables, task: Task | None) ->
         check_source_options(config, source)
         return read_table(source, None, config, False, static_table).limit_records(config.limit)
     keep_repeats = config.benchmark is not None and BENCHMARKS[config.benchmark].keeps_repeats
-    return read_for_task(source, notes, config, task, keep_repeats, static_table)
+    table = read_for_task(source, None, config, task, keep_repeats, static_table)
+    if notes is None:
+        return table
+    return attach_notes_causally(notes, config, table, task.note_convention)
 
 
 def drop_new_variables(table: Table, task: Task) -> Table:

@@ -79,6 +79,7 @@ def _get_table_fields(config: DataConfig, table: Table, lengths: WindowLengths) 
         "known_future": config.known_future,
         "units": table.units,
         "has_ids": table.ids != ("",),
+        "note_convention": table.note_convention,
         "clock": table.clock,
         "seconds_per_unit": get_seconds_per_unit(config, table.clock),
         "history": lengths.history.length,

@@ -1,18 +1,15 @@
 """A forecast request to a trained model: origins, and a table or a grid of queries."""
 
 import dataclasses
-import datetime
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from mmists_jax.config import DataConfig, serialise_value
+from mmists_jax.config import DataConfig
 from mmists_jax.data import limits
-from mmists_jax.data.durations import parse_duration
-from mmists_jax.data.local_time import measure_duration, shift_times
-from mmists_jax.data.origins import compute_horizon_ends, compute_offset, decode_origins
+from mmists_jax.data.origins import compute_horizon_ends, compute_offset
 from mmists_jax.data.ragged import RowFloats, RowIndices, RowMask, compute_offsets, expand_ranges
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.table import Observations, Table, get_variable_indices
@@ -23,22 +20,26 @@ from mmists_jax.tabular.files import Source, read_raw_table
 from mmists_jax.tabular.keys import find_key_columns, read_names
 from mmists_jax.tabular.origins import (
     Origins,
-    build_origins,
+    build_default_origins,
     find_last_times,
-    is_origin_table,
     read_keys,
-    read_origin_table,
+    read_origin_column,
+    read_origins,
 )
 from mmists_jax.tabular.outputs import get_output_name
-from mmists_jax.tabular.raw_table import RawTable
+from mmists_jax.tabular.query_grids import build_grid_times
+from mmists_jax.tabular.raw_table import RawTable, is_same_name
+
+Pairs = Int[np.ndarray, " pairs"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """`keys`, `window`, `time` and `variable` have an entry for each row of the answer."""
+    """`keys`, `window`, `time` and `variable` have an entry for each row of the result."""
 
     table: Table
     origins: Origins
+    is_default_origin: bool
     keys: pd.DataFrame  # id, time and variable, as the user writes them
     window: RowIndices  # into `origins`
     time: RowFloats
@@ -56,12 +57,17 @@ class Request:
         origins = self.origins.select_rows(windows)
         unknown = np.full(len(rows), np.nan)
         future = Observations(sample, self.time[rows], self.variable[rows], unknown)
-        history = measure_duration(table, origins.record, origins.time, task.durations[0], -1)
+        calendar = origins.build_calendar(table)
+        history = calendar.measure_duration(origins.time, task.durations[0], -1)
         samples = Samples.cut_windows(
             table, future, origins.record, origins.time, origins.just_after, history, task.horizon
         )
         offsets = compute_offsets(counts)
         samples.windows["queries"] = np.stack([offsets[:-1], offsets[1:]], axis=1)
+        # Notes of an id that the table lacks are dropped, so later rows must not bring them back.
+        first_row = table.observations.locate_rows(origins.record, -np.inf)
+        has_no_past = samples.windows["history"][:, 1] == first_row
+        samples.windows["notes"][has_no_past, 0] = samples.windows["notes"][has_no_past, 1]
         limits.check_samples(samples)
         return samples, rows
 
@@ -75,43 +81,22 @@ def read_request(
     origin: Any,
     new_targets: tuple[str, ...] = (),
 ) -> Request:
-    """`new_targets` are variables of `table` to forecast besides the task's targets."""
+    """Resolves the arguments `at`, `every` and `origin` of `predict`.
+
+    `new_targets` are variables of `table` to forecast besides the task's targets.
+    """
     if (at is None) == (every is None):
         raise InputError("say when to forecast, with either --at or --every")
-    targets, origins = (*task.targets, *new_targets), None
-    if is_origin_table(origin):
-        table, origins = read_origin_table(origin, table, task, config)
+    targets = (*task.targets, *new_targets)
     if at is None:
-        origins = build_origins(table, task, config, origin) if origins is None else origins
-        return _build_query_grid(table, task, config, every, origins, targets)
-
-    raw_table = read_raw_table(at, config, "the queries")
-    id_column, time_column = find_key_columns(raw_table, config, table)
-    table, record, time = read_keys(raw_table, table, config)
-    if origins is None:
-        origins = build_origins(table, task, config, origin)
-        if origin is None:
-            origins = _start_at_first_query(origins, find_last_times(table, task), record, time)
-    rows, window = _match_origins(raw_table, table, task, config, origins, record, time)
-    if (variable_column := raw_table.find_column(config.get_column("variable"))) is None:
-        variable = np.tile(get_variable_indices(targets, table.variables), len(rows))
-        rows, window = rows.repeat(len(targets)), window.repeat(len(targets))
-    else:
-        names = read_names(raw_table, variable_column, targets)
-        problem = f"is not one of the model's targets, {format_names(targets)}"
-        raw_table.reject_cells(variable_column, ~names.isin(targets), problem)
-        variable = get_variable_indices(names.categories.tolist(), table.variables)
-        variable = variable[names.codes[rows]]
-    keys = {} if id_column is None else {config.get_column("id"): raw_table.frame[id_column]}
-    keys[config.get_column("time")] = raw_table.frame[time_column]
-    frame = pd.DataFrame({k: cells.iloc[rows].reset_index(drop=True) for k, cells in keys.items()})
-    frame[config.get_column("variable")] = np.array(table.variables, object)[variable]
-    return Request(table, origins, frame, window, time[rows], variable)
+        return _build_grid_request(table, task, config, every, origin, targets)
+    return _read_query_table(table, task, config, at, origin, targets)
 
 
 def build_key_columns(
     table: Table, config: DataConfig, record: RowIndices, time: RowFloats, variable: RowIndices
 ) -> pd.DataFrame:
+    """The id, time and variable of each row, with the names and types of the user's table."""
     keys = {}
     if table.labels is not None or table.ids != ("",):
         labels = np.array(table.ids, object) if table.labels is None else table.labels
@@ -121,88 +106,180 @@ def build_key_columns(
     return pd.DataFrame(keys)
 
 
-def _build_query_grid(
+def build_step_column(samples: Samples, config: DataConfig) -> pd.Series:
+    """Numbers each variable's targets within their window, from 1 in order of time."""
+    queries = samples.gather_queries()
+    series = pd.Series(queries.time).groupby([queries.sample, queries.variable])
+    return (series.cumcount() + 1).rename(get_output_name("step", config))
+
+
+def _build_grid_request(
     table: Table,
     task: Task,
     config: DataConfig,
     every: object,
-    origins: Origins,
+    origin: Any,
     targets: tuple[str, ...],
 ) -> Request:
-    if isinstance(every, datetime.timedelta) and not every % datetime.timedelta(days=1):
-        every = f"{every.days}d"
-    every_text = str(serialise_value(every))
-    step = parse_duration(every_text, "--every", task.seconds_per_unit, task.clock != "number")
-    ends = compute_horizon_ends(table, task, origins.record, origins.time)
-    # A calendar step can be shorter than its mean length, so one more may fit.
-    step_count = int((ends - origins.time).max() / step.length)
-    # From an origin just after an observation, the grid starts a step later.
-    first_step = origins.just_after.astype(int)
-    limits.check_forecasts((len(ends) * (step_count + 1) - int(first_step.sum())) * len(targets))
-    k, window = expand_ranges(first_step, np.full(len(ends), step_count + 2))
-    time = shift_times(table, origins.record[window], origins.time[window], step, k)
-    is_within = time <= ends[window]
-    if not is_within[k == 1].all():
-        horizon = task.format_durations()[1]
-        raise InputError(f"--every is {every}, beyond the model's horizon of {horizon}")
-    window, time = (array[is_within].repeat(len(targets)) for array in (window, time))
-    variable = np.tile(get_variable_indices(targets, table.variables), is_within.sum())
+    if origin is None:
+        origins = build_default_origins(table, task)
+    else:
+        table, origins = read_origins(origin, table, task, config)
+    table = _set_output_zones(table, origins)
+    window, time = build_grid_times(table, task, origins, every, len(targets))
+    variable = np.tile(get_variable_indices(targets, table.variables), len(time))
+    window = window.repeat(len(targets))
+    time = time.repeat(len(targets))
     keys = build_key_columns(table, config, origins.record[window], time, variable)
-    return Request(table, origins, keys, window, time, variable)
+    return Request(table, origins, origin is None, keys, window, time, variable)
 
 
-def _start_at_first_query(
-    origins: Origins, last: Float[np.ndarray, " records"], record: RowIndices, time: RowFloats
-) -> Origins:
-    """An id with no measurement has no default origin, so its first query's time is used."""
-    first = np.full(len(last), np.inf)
-    np.minimum.at(first, record, time)
-    is_unseen = np.isnan(last) & np.isfinite(first)
-    return Origins(origins.record, np.where(is_unseen, first, origins.time), ~is_unseen)
-
-
-def _match_origins(
-    raw_table: RawTable,
+def _read_query_table(
     table: Table,
     task: Task,
     config: DataConfig,
-    origins: Origins,
-    record: RowIndices,
-    time: RowFloats,
-) -> tuple[Int[np.ndarray, " pairs"], Int[np.ndarray, " pairs"]]:
-    """Pairs each query with every origin of its id whose horizon holds it, or with its own."""
-    id_column, time_column = find_key_columns(raw_table, config, table)
-    first, stop = (origins.locate_rows(record, end, True) for end in (-np.inf, np.inf))
-    raw_table.reject_cells(id_column or time_column, first == stop, "has no row in --origin")
-    latest = (origins.locate_rows(record, time, True) - 1).clip(min=first)
-    ends = compute_horizon_ends(table, task, origins.record, origins.time)
-    start = origins.locate_rows(record, time - 2 * task.horizon).clip(max=latest)
-    limits.check_forecasts(int((latest + 1 - start).sum()) // 2)
-    window, rows = expand_ranges(start, latest + 1)
-    lead = time[rows] - origins.time[window]
-    is_valid = ((lead > 0) | (lead == 0) & ~origins.just_after[window]) & (
-        time[rows] <= ends[window]
-    )
+    at: Source,
+    origin: Any,
+    targets: tuple[str, ...],
+) -> Request:
+    raw_table = read_raw_table(at, config, "the queries")
+    table, record, time = read_keys(raw_table, table, config)
+    queries = _QueryRows(raw_table, *find_key_columns(raw_table, config, table), record, time)
+    origin_column = _find_origin_column(raw_table, table, config)
+    if origin is not None:
+        table, origins = read_origins(origin, table, task, config)
+    if origin_column is not None:
+        row_origins = read_origin_column(raw_table, origin_column, table, task, config)
+        origins = row_origins.select_distinct() if origin is None else origins
+        rows = np.arange(len(record))
+        window = queries.locate_own_origins(origin_column, row_origins, origins, task)
+        rows, window = queries.select_valid_pairs(table, task, origins, rows, window, window)
+    else:
+        if origin is None:
+            last = find_last_times(table, task)
+            origins = queries.start_at_first_query(build_default_origins(table, task), last)
+        rows, window = queries.match_origins(table, task, origins)
 
-    faulty = np.bincount(rows, is_valid, len(record)) == 0
-    if faulty.any():
-        row = faulty.argmax()
-        origin = origins.select_rows(latest[[row]])
-        problem, remedy = "is before the origin", "give an earlier --origin"
-        if time[row] > origin.time[0]:
+    if (variable_column := raw_table.find_column(config.get_column("variable"))) is None:
+        variable = np.tile(get_variable_indices(targets, table.variables), len(rows))
+        rows = rows.repeat(len(targets))
+        window = window.repeat(len(targets))
+    else:
+        names = read_names(raw_table, variable_column, targets)
+        problem = f"is not one of the model's targets, {format_names(targets)}"
+        raw_table.reject_cells(variable_column, ~names.isin(targets), problem)
+        variable = get_variable_indices(names.categories.tolist(), table.variables)
+        variable = variable[names.codes[rows]]
+    keys = queries.select_keys(rows, config)
+    keys[config.get_column("variable")] = np.array(table.variables, object)[variable]
+    is_default_origin = origin is None and origin_column is None
+    table = _set_output_zones(table, origins)
+    return Request(table, origins, is_default_origin, keys, window, time[rows], variable)
+
+
+def _find_origin_column(raw_table: RawTable, table: Table, config: DataConfig) -> str | None:
+    """None also where the table has a column of that name, such as a static country of origin."""
+    name = get_output_name("origin", config)
+    column = raw_table.find_column(name)
+    if column is None or raw_table.frame[column].dtype.kind == "M":
+        return column
+    data_columns = (*table.variables, *table.statics, *config.ignore)
+    return None if any(is_same_name(name, other) for other in data_columns) else column
+
+
+def _set_output_zones(table: Table, origins: Origins) -> Table:
+    """Times are written with the UTC offset that each id had at its last origin."""
+    if table.utc_offsets is None or table.zones is None:
+        return table
+    zone_index, origin_zones = origins.build_calendar(table).find_zones()
+    assert origin_zones is not None
+    last_index = dict(zip(origins.record.tolist(), zone_index.tolist(), strict=True))
+    zones = [origin_zones[last_index.get(record, 0)] for record in range(len(table.ids))]
+    return dataclasses.replace(table, zones=zones)
+
+
+@dataclasses.dataclass(frozen=True)
+class _QueryRows:
+    """The rows of `--at`."""
+
+    raw_table: RawTable
+    id_column: str | None
+    time_column: str
+    record: RowIndices
+    time: RowFloats
+
+    def select_keys(self, rows: Pairs, config: DataConfig) -> pd.DataFrame:
+        """The ids and times of these rows, as they were given."""
+        names = {self.id_column: config.get_column("id")} if self.id_column else {}
+        names[self.time_column] = config.get_column("time")
+        keys = self.raw_table.frame[list(names)].iloc[rows]
+        return keys.rename(columns=names).reset_index(drop=True)
+
+    def start_at_first_query(
+        self, origins: Origins, last: Float[np.ndarray, " records"]
+    ) -> Origins:
+        """An id with no measurement has no default origin, so its first query's time is used."""
+        first = np.full(len(last), np.inf)
+        np.minimum.at(first, self.record, self.time)
+        is_unseen = np.isnan(last) & np.isfinite(first)
+        return Origins(origins.record, np.where(is_unseen, first, origins.time), ~is_unseen)
+
+    def locate_own_origins(
+        self, column: str, row_origins: Origins, origins: Origins, task: Task
+    ) -> RowIndices:
+        """The index in `origins` of each row's own origin, which is in `column`."""
+        tolerance = compute_offset(row_origins.time, task) / 2
+        first = origins.locate_rows(self.record, row_origins.time - tolerance, True)
+        stop = origins.locate_rows(self.record, row_origins.time + tolerance, True)
+        # Origins are sorted, so one just after an observation follows one at its time.
+        window = np.where(row_origins.just_after, stop - 1, first).clip(0, len(origins) - 1)
+        is_missing = (first == stop) | (origins.just_after[window] != row_origins.just_after)
+        problem = "is not an origin in --origin; leave out either that option or this column"
+        self.raw_table.reject_cells(column, is_missing, problem)
+        return window
+
+    def match_origins(self, table: Table, task: Task, origins: Origins) -> tuple[Pairs, Pairs]:
+        """Pairs each row with every origin of its id whose horizon holds its time."""
+        first, stop = (origins.locate_rows(self.record, end, True) for end in (-np.inf, np.inf))
+        column = self.id_column or self.time_column
+        self.raw_table.reject_cells(column, first == stop, "has no row in --origin")
+        latest = (origins.locate_rows(self.record, self.time, True) - 1).clip(min=first)
+        start = origins.locate_rows(self.record, self.time - 2 * task.horizon).clip(max=latest)
+        limits.check_forecasts(int((latest + 1 - start).sum()) // 2)
+        window, rows = expand_ranges(start, latest + 1)
+        return self.select_valid_pairs(table, task, origins, rows, window, latest)
+
+    def select_valid_pairs(
+        self,
+        table: Table,
+        task: Task,
+        origins: Origins,
+        rows: Pairs,
+        window: Pairs,
+        nearest: RowIndices,
+    ) -> tuple[Pairs, Pairs]:
+        """Keeps the pairs whose time is within the horizon. Every row must keep one.
+
+        The error describes a row by its `nearest` origin.
+        """
+        ends = compute_horizon_ends(origins.build_calendar(table), task)
+        lead = self.time[rows] - origins.time[window]
+        is_after = np.where(origins.just_after[window], lead > 0, lead >= 0)
+        is_valid = is_after & (self.time[rows] <= ends[window])
+        is_unmatched = np.bincount(rows, is_valid, len(self.record)) == 0
+        if not is_unmatched.any():
+            return rows[is_valid], window[is_valid]
+        row = is_unmatched.argmax()
+        origin = origins.select_rows(nearest[[row]])
+        if self.time[row] > origin.time[0]:
             horizon = task.format_durations()[1]
             problem = f"is more than the model's horizon of {horizon} after the origin"
             remedy = "the model needs a longer --horizon"
-        whose = f" of id {table.ids[record[row]]!r}" if id_column else ""
-        when = "just after " * int(origin.just_after[0]) + format_time(origin.time[0], task.clock)
-        raw_table.raise_cell_error(time_column, faulty, f"{problem}{whose}, {when}; {remedy}")
-
-    column = raw_table.find_column(get_output_name("origin", config))
-    if column is not None and (stop - first).max() > 1:
-        written = read_keys(raw_table, table, dataclasses.replace(config, time_column=column))[2]
-        own, just_after = decode_origins(table, task, record, written)
-        is_valid &= abs(own[rows] - origins.time[window]) < compute_offset(own, task)[rows] / 2
-        is_valid &= just_after[rows] == origins.just_after[window]
-        problem = "is not an origin in --origin whose horizon holds this row's time"
-        raw_table.reject_cells(column, np.bincount(rows, is_valid, len(record)) == 0, problem)
-    return rows[is_valid], window[is_valid]
+        else:
+            problem = "is before the origin"
+            remedy = "give an earlier --origin"
+        of_id = f" of id {table.ids[self.record[row]]!r}" if self.id_column else ""
+        prefix = "just after " if origin.just_after[0] else ""
+        origin_text = prefix + format_time(origin.time[0], task.clock)
+        message = f"{problem}{of_id}, {origin_text}; {remedy}"
+        self.raw_table.raise_cell_error(self.time_column, is_unmatched, message)

@@ -11,7 +11,7 @@ from mmists_jax.config import DataConfig
 from mmists_jax.data import chunks, limits
 from mmists_jax.data.ragged import RowFloats
 from mmists_jax.data.spill import ArrayBuilder
-from mmists_jax.data.table import Table, build_table
+from mmists_jax.data.table import Table, UtcOffsets, build_table
 from mmists_jax.data.task import Task
 from mmists_jax.data.times import check_clock
 from mmists_jax.data.window_lengths import parse_window_lengths
@@ -25,7 +25,7 @@ from mmists_jax.tabular.keys import (
     read_labels,
     read_names,
 )
-from mmists_jax.tabular.notes import read_notes
+from mmists_jax.tabular.notes import attach_notes
 from mmists_jax.tabular.numbers import detect_decimal_mark, parse_numbers, parse_values
 from mmists_jax.tabular.parts import check_parts_are_one_series, read_parts
 from mmists_jax.tabular.raw_table import RawTable, fold_name
@@ -174,9 +174,12 @@ def _convert_raw_table(
     table = dataclasses.replace(table, clock=times.clock, zones=zones, units=units, labels=labels)
     table = dataclasses.replace(table, statics=statics, groups=groups, split_starts=starts)
     table = dataclasses.replace(table, known_future=config.known_future)
+    if times.offsets is not None:
+        offsets = UtcOffsets.from_rows(ids.codes, times.values, times.offsets)
+        table = dataclasses.replace(table, utc_offsets=offsets)
     if notes is None:
         return table
-    return dataclasses.replace(table, notes=read_notes(notes, config, table, times))
+    return attach_notes(notes, config, table, times, task.note_convention if task else None)
 
 
 def _check_window_limit(

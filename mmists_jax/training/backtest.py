@@ -17,7 +17,7 @@ from mmists_jax.runs.prediction import build_forecast_columns
 from mmists_jax.runs.trained_model import TrainedModel
 from mmists_jax.sources.folds import Fold
 from mmists_jax.tabular.outputs import OutputColumns, get_output_name
-from mmists_jax.tabular.queries import build_key_columns
+from mmists_jax.tabular.queries import build_key_columns, build_step_column
 from mmists_jax.training.stages import fit_layout, train_run
 
 log = logging.getLogger("mmists")
@@ -58,7 +58,8 @@ def run_folds(
         keys.insert(0, get_output_name("fold", config.data), number)
         origin = columns.pop(get_output_name("origin", config.data))
         value = pd.Series(queries.value, name=get_output_name("value", config.data))
-        tables.append(pd.concat([keys, origin, value, columns], axis=1))
+        step = build_step_column(tested, config.data)
+        tables.append(pd.concat([keys, origin, value, columns, step], axis=1))
     return pd.concat(tables, ignore_index=True), scores
 
 

@@ -22,6 +22,8 @@ def run_backtest(table, **options):
 def test_folds_are_consecutive_and_hold_true_values(capsys):
     forecasts = run_backtest(TABLE, thresholds={"load": 50})
     assert list(forecasts)[:7] == ["fold", "id", "time", "variable", "origin", "value", "forecast"]
+    step = forecasts.groupby(["id", "origin"]).cumcount() + 1
+    assert (forecasts["step"] == step).all()
     spans = forecasts.groupby("fold")["time"].agg(["min", "max"])
     assert list(spans.index) == [1, 2, 3]
     assert (spans["min"].shift(-1) > spans["max"])[:-1].all()
