@@ -32,12 +32,14 @@ class Events:
         return len(self.record)
 
     def select_rows(self, rows: np.ndarray | slice) -> Self:
+        """The rows that a mask, indices or a slice select."""
         fields = dataclasses.fields(self)
         return type(self)(
             **{field.name: chunks.take_rows(getattr(self, field.name), rows) for field in fields}
         )
 
     def iterate_chunks(self) -> Iterator[Self]:
+        """Consecutive parts that each fit in memory."""
         return map(self.select_rows, chunks.iterate_slices(len(self)))
 
     @classmethod
@@ -55,7 +57,8 @@ class Events:
         if chunks.is_one_chunk(len(self)):
             return np.searchsorted(self._keys, keys)
         # In ascending order, the searches read each page of a file-backed column once.
-        order, rows = np.argsort(keys, kind="stable"), np.empty(len(keys), np.intp)
+        order = np.argsort(keys, kind="stable")
+        rows = np.empty(len(keys), np.intp)
         rows[order] = np.searchsorted(self._keys, keys[order])
         return rows
 
@@ -74,15 +77,20 @@ class Events:
 
 @dataclasses.dataclass(frozen=True)
 class Observations(Events):
+    """Values of variables. `variable` is an index into the table's `variables`."""
+
     variable: RowIndices
     value: RowFloats
 
     def select_variables(self, is_kept: Bool[np.ndarray, " variables"]) -> "Observations":
+        """The rows of the variables that are marked in `is_kept`."""
         return self.select_rows(chunks.take_rows(is_kept, self.variable))
 
 
 @dataclasses.dataclass(frozen=True)
 class Notes(Events):
+    """Texts, each at the time from which it is known."""
+
     text: Shaped[np.ndarray, " rows"]
 
 
@@ -168,6 +176,7 @@ class Table:
         return {}
 
     def mark_variables(self, names: Sequence[str]) -> Bool[np.ndarray, " variables"]:
+        """Whether each of the table's variables is in `names`."""
         return np.isin(np.arange(len(self.variables)), get_variable_indices(names, self.variables))
 
     @functools.cached_property
@@ -189,6 +198,7 @@ class Table:
         return record.astype(np.int64) * len(self.known_future) + position
 
     def select_records(self, kept: Bool[np.ndarray, " records"]) -> "Table":
+        """The table with only the `kept` records, renumbered."""
         if kept.all():
             return self
         index = (np.cumsum(kept) - 1).astype(np.int32)
@@ -229,9 +239,11 @@ class Table:
         )
 
     def limit_records(self, records: int | None) -> "Table":
+        """The table with only its first `records` records, or all if that is None."""
         return self.select_records(np.arange(len(self.ids)) < (records or len(self.ids)))
 
     def get_record_ends(self) -> Float[np.ndarray, " records"]:
+        """When each record ends: `ends` if given, or else at its last observation."""
         return self.get_time_range()[1] if self.ends is None else self.ends
 
     def get_time_range(
@@ -243,11 +255,13 @@ class Table:
         # The same dtype, or NumPy would convert the whole column.
         offsets = np.searchsorted(rows.record, np.arange(len(first) + 1, dtype=rows.record.dtype))
         filled = np.flatnonzero(np.diff(offsets))
-        first[filled], last[filled] = rows.time[offsets[filled]], rows.time[offsets[filled + 1] - 1]
+        first[filled] = rows.time[offsets[filled]]
+        last[filled] = rows.time[offsets[filled + 1] - 1]
         return first, last
 
 
 def get_variable_indices(names: Sequence[str], known: Sequence[str]) -> Int[np.ndarray, " names"]:
+    """The index in `known` of each of `names`. An unknown name is an `InputError`."""
     indices = {name: index for index, name in enumerate(known)}
     if unknown := sorted(set(names) - indices.keys()):
         raise InputError(
@@ -265,9 +279,11 @@ class Repeats(NamedTuple):
 
     @property
     def sizes(self) -> Int[np.ndarray, " groups"]:
+        """The number of rows in each group."""
         return np.diff(self.starts, append=len(self.value))
 
     def compute_means(self) -> Float[np.ndarray, " groups"]:
+        """The mean value of each group."""
         return np.add.reduceat(self.value, self.starts) / self.sizes
 
 
@@ -292,7 +308,8 @@ def build_table(
         key += variable
         order = np.argsort(key, kind="stable")
         starts = np.arange(len(order)) if keep_repeats else find_run_starts(key[order])
-        merged, rows = merge(Repeats(source_row[order], value[order], starts)), order[starts]
+        merged = merge(Repeats(source_row[order], value[order], starts))
+        rows = order[starts]
         return record[rows].astype(np.int32), time[rows], variable[rows].astype(np.int32), merged
 
     row = chunks.build_row_indices(len(time))

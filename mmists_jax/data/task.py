@@ -13,6 +13,8 @@ CALENDAR_PERIOD_DAYS = (1.0, 7.0, 365.2425)
 
 
 class Task(pydantic.BaseModel, frozen=True):
+    """The variables, window lengths and fitted statistics that a run stores in run.json."""
+
     variables: tuple[str, ...]
     targets: tuple[str, ...]
     known_future: tuple[str, ...] = ()
@@ -48,6 +50,7 @@ class Task(pydantic.BaseModel, frozen=True):
         return tuple(map(Duration, (self.history, self.horizon, self.stride), self.month_counts))
 
     def format_durations(self) -> list[str]:
+        """`durations` as text, such as `24h` or `3mo`."""
         return [
             f"{duration.month_count}mo"
             if duration.month_count

@@ -15,6 +15,7 @@ CLOCKS = {"number": "plain numbers", "naive": "dates without a zone", "zoned": "
 
 
 def check_clock(found: Clock, expected: Clock, where: str) -> None:
+    """Raises if the times of the input named `where` are not of the `expected` type."""
     if found != expected:
         raise InputError(
             f"{where} has times as {CLOCKS[found]}, but they must be {CLOCKS[expected]}"
@@ -22,6 +23,7 @@ def check_clock(found: Clock, expected: Clock, where: str) -> None:
 
 
 def format_time(time: float, clock: Clock) -> str:
+    """One time for a message: a number, or a timestamp, in UTC if it has a zone."""
     if clock == "number":
         return f"{time:.15g}"
     timestamp = to_timestamps(np.array([time]))[0]

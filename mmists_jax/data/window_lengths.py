@@ -15,6 +15,8 @@ MAX_HALVING_COUNT = 3
 
 
 class WindowLengths(NamedTuple):
+    """The history, horizon and stride of a source's windows."""
+
     history: Duration
     horizon: Duration
     stride: Duration
@@ -22,13 +24,15 @@ class WindowLengths(NamedTuple):
 
 
 def get_seconds_per_unit(config: DataConfig, clock: Clock) -> float | None:
+    """None where times are numbers of no stated unit."""
     return 1.0 if clock != "number" else SECONDS.get(config.time_unit or "")
 
 
 def parse_window_lengths(config: DataConfig, clock: Clock) -> list[WindowLengths]:
     """The candidates for a source, longest stride first."""
     assert config.history is not None and config.horizon is not None
-    unit, dates = get_seconds_per_unit(config, clock), clock != "number"
+    unit = get_seconds_per_unit(config, clock)
+    dates = clock != "number"
     history = parse_duration(config.history, "--history", unit, dates)
     horizon = parse_duration(config.horizon, "--horizon", unit, dates)
     if config.stride is not None:
@@ -46,7 +50,8 @@ def _choose_stride(max_stride: float, periods: list[float]) -> float:
 
     A stride that divides the day would train and score at the same few times of day.
     """
-    strides, harmonics = max_stride * STRIDE_FRACTIONS, np.arange(1, 25)[None, None]
+    strides = max_stride * STRIDE_FRACTIONS
+    harmonics = np.arange(1, 25)[None, None]
     # [strides, periods, harmonics]
     angle = np.pi * strides[:, None, None] / np.array(periods)[None, :, None] * harmonics
     unevenness = np.zeros(len(strides))

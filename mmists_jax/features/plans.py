@@ -28,6 +28,8 @@ States = Float[np.ndarray, "2 rows scales"]  # the smoothed level, and the decay
 
 
 class PlanInputs(NamedTuple):
+    """What the model reads of the known-future variables, for each query."""
+
     features: Float[AnyArray, "rows features"]
     effects: Float[AnyArray, "rows effects"]  # in the series' units; the model learns their gains
 
@@ -36,7 +38,8 @@ def compute_query_signals(
     samples: Samples, task: Task
 ) -> Float[np.ndarray, "rows plans 2 signals"]:
     """Each plan's signals at each query's time, and at its series' last observation."""
-    history, queries = samples.gather_histories(), samples.gather_queries()
+    history = samples.gather_histories()
+    queries = samples.gather_queries()
     record, origin = (samples.windows[name][queries.sample] for name in ("record", "origin"))
     last_time = history.get_last_values(history.time)[queries.sample, queries.variable]
     signals = [
@@ -57,13 +60,17 @@ def build_plan_inputs(
     task: Task,
 ) -> PlanInputs:
     """An effect is a plan's change since the series' last observation, absolute or proportional."""
-    xp, cell = get_namespace(signals), (queries.sample, queries.variable)
+    xp = get_namespace(signals)
+    cell = (queries.sample, queries.variable)
     scale = scales.scale[cell][:, None]
     level = (history.get_last_values(history.value) / task.scaling.scale[None])[cell][:, None]
-    features, effects = [], []
+    features = []
+    effects = []
     for position, variable in enumerate(get_variable_indices(task.known_future, task.variables)):
-        now, before = signals[:, position, 0], signals[:, position, 1]
-        change, zero = now - before, -task.scaling.center[variable] / task.scaling.scale[variable]
+        now = signals[:, position, 0]
+        before = signals[:, position, 1]
+        change = now - before
+        zero = -task.scaling.center[variable] / task.scaling.scale[variable]
         size = (abs(now - zero) + abs(before - zero))[:, LEVEL_COLUMNS] / 2
         relative_change = change[:, LEVEL_COLUMNS] / (size + 0.025)
         features += [now, change[:, 1:], relative_change]
@@ -77,11 +84,17 @@ def compute_signals(
     table: Table, task: Task, position: int, record: RowIndices, time: RowFloats
 ) -> Float[np.ndarray, "rows signals"]:
     """The recency of the last planned row, its value, the smoothed levels and the impulses."""
-    scaling, scales = task.scaling, task.horizon * TIME_SCALES[None]
+    scaling = task.scaling
+    scales = task.horizon * TIME_SCALES[None]
     variable = get_variable_indices(task.known_future, task.variables)[position]
-    center, scale, gap = scaling.center[variable], scaling.scale[variable], scaling.gap[variable]
-    resting = np.where(abs(scaling.center) < MAX_ZERO_DISTANCE * scaling.scale, 0, scaling.center)
-    value, age = np.full(len(record), resting[variable]), np.full(len(record), np.inf)
+    center = scaling.center[variable]
+    scale = scaling.scale[variable]
+    gap = scaling.gap[variable]
+    default_value = np.where(
+        abs(scaling.center) < MAX_ZERO_DISTANCE * scaling.scale, 0, scaling.center
+    )
+    value = np.full(len(record), default_value[variable])
+    age = np.full(len(record), np.inf)
     states = np.zeros((2, len(record), len(TIME_SCALES)))
     if len(record) and len(rows := table.plans):
         series = table.get_plan_series(record, position)
@@ -89,8 +102,9 @@ def compute_signals(
         row = rows.locate_rows(series, time + tolerance) - 1
         found = np.flatnonzero((row >= 0) & (rows.record[row] == series))
         row = row[found]
-        value[found], age[found] = rows.value[row], (time[found] - rows.time[row]).clip(min=0)
-        states[:, found] = _get_states(table, scales, resting)[:, row]
+        value[found] = rows.value[row]
+        age[found] = (time[found] - rows.time[row]).clip(min=0)
+        states[:, found] = _get_states(table, scales, default_value)[:, row]
     decay = np.exp(-age[:, None] / scales)
     level = decay * states[0] + (1 - decay) * value[:, None]
     impulse = decay * states[1] / (np.hypot(center, scale) * np.maximum(1, scales / gap))
@@ -100,15 +114,18 @@ def compute_signals(
 
 
 def _get_states(
-    table: Table, scales: Float[np.ndarray, "1 scales"], resting: Float[np.ndarray, " variables"]
+    table: Table,
+    scales: Float[np.ndarray, "1 scales"],
+    default_value: Float[np.ndarray, " variables"],
 ) -> States:
     """The states just after each row, computed once for a table."""
-    cache, key = table.cache, ("plan states", scales.tobytes(), resting.tobytes())
+    cache = table.cache
+    key = ("plan states", scales.tobytes(), default_value.tobytes())
     if key not in cache:
         rows = table.plans
         is_first = np.diff(rows.record, prepend=-1) != 0
         decay = np.exp(-np.where(is_first, np.inf, np.diff(rows.time, prepend=0))[:, None] / scales)
-        previous = np.where(is_first, resting[rows.variable], np.roll(rows.value, 1))[:, None]
+        previous = np.where(is_first, default_value[rows.variable], np.roll(rows.value, 1))[:, None]
         states = np.stack(np.broadcast_arrays((1 - decay) * previous, rows.value[:, None]))
         # A parallel scan of states[i] += decay[i] * states[i - 1].
         shift = 1

@@ -71,7 +71,8 @@ def draw_forecasts(
     """`rows` have a time, origin and variable as `table` has them, a forecast and quantiles."""
     origins = np.unique(rows["origin"])[-MAX_ORIGIN_COUNT:]
     rows = rows[rows["origin"] >= origins[0]].sort_values("time")
-    start, end = origins[0] - task.history, max(rows["time"].max(), origins[-1] + task.horizon)
+    start = origins[0] - task.history
+    end = max(rows["time"].max(), origins[-1] + task.horizon)
     observed = table.observations
     is_shown = (observed.record == record) & (observed.time >= start) & (observed.time <= end)
     observed = observed.select_rows(is_shown)
@@ -80,10 +81,8 @@ def draw_forecasts(
     if variables:
         shown = get_variable_indices(variables, table.variables)
     else:
-        counts, targets = (
-            np.bincount(observed.variable, minlength=len(table.variables)),
-            np.unique(rows["variable"]),
-        )
+        counts = np.bincount(observed.variable, minlength=len(table.variables))
+        targets = np.unique(rows["variable"])
         targets = targets[np.argsort(-counts[targets], kind="stable")]
         shown = np.sort(targets[: MAX_PANEL_COUNT - len(planned[:2])])
         shown = np.append(shown, planned[: MAX_PANEL_COUNT - len(shown)])
@@ -99,8 +98,10 @@ def draw_forecasts(
     legend: dict[str, Any] = {}
     for position, variable in enumerate(shown):
         axes = figure.add_subplot(row_count, column_count, position + 1)
-        own, name = observed.select_rows(observed.variable == variable), table.variables[variable]
-        x, is_later = to_axis(own.time), own.time >= origins[0]
+        own = observed.select_rows(observed.variable == variable)
+        name = table.variables[variable]
+        x = to_axis(own.time)
+        is_later = own.time >= origins[0]
         if variable in planned:
             axes.plot(
                 x, own.value, ".-", color="C2", lw=0.8, ms=3, ds="steps-post", label="planned"
@@ -136,7 +137,8 @@ def _draw_window(axes: Axes, x: np.ndarray, window: pd.DataFrame) -> None:
     """Quantiles are paired into intervals from the outside in."""
     levels = sorted(filter(QUANTILE_COLUMN.fullmatch, window.columns), key=lambda c: float(c[1:]))
     for depth in range(len(levels) // 2):
-        low, high = levels[depth], levels[-1 - depth]
+        low = levels[depth]
+        high = levels[-1 - depth]
         is_central = math.isclose(float(low[1:]) + float(high[1:]), 1)
         label = (
             f"{100 * (1 - 2 * float(low[1:])):g}% interval" if is_central else f"{low} to {high}"

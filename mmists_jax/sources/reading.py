@@ -30,12 +30,14 @@ class GivenTables:
     uses_notes: bool = True  # an unused file of notes is still no part of a directory's table
 
     def fill_defaults(self, config: DataConfig) -> "GivenTables":
+        """Replaces each table that is None with its path in `config`."""
         pairs = zip(self.sources, config.list_paths(), strict=True)
         table, notes, statics = (path if given is None else given for given, path in pairs)
         return GivenTables(table, notes, statics, self.uses_notes)
 
     @property
     def sources(self) -> tuple[Any, Any, Any]:
+        """The observations, the notes and the static table."""
         return self.table, self.notes, self.static_table
 
     def resolve_notes(self, config: DataConfig) -> tuple[Source | None, DataConfig]:
@@ -46,17 +48,16 @@ class GivenTables:
 
     @property
     def is_empty(self) -> bool:
+        """Whether no table was given."""
         return all(given is None for given in self.sources)
 
 
 def read_source(config: DataConfig, given: GivenTables, task: Task | None = None) -> Table:
     """With a `task`, the table must agree with that run, whose variables come first."""
     given = given.fill_defaults(config)
-    source, static_table, (notes, config) = (
-        given.table,
-        given.static_table,
-        given.resolve_notes(config),
-    )
+    source = given.table
+    static_table = given.static_table
+    notes, config = given.resolve_notes(config)
     if task is None:
         check_source_options(config, source)
     if config.benchmark:
@@ -69,7 +70,7 @@ def read_source(config: DataConfig, given: GivenTables, task: Task | None = None
         )
     if source is None:
         raise InputError(
-            "this model was fitted to a DataFrame, so give it a table to score (--data)"
+            "this model was fitted to a DataFrame, so it needs a table to score (--data)"
         )
     rows = (
         read_table(source, notes, config, static_table=static_table)
@@ -81,7 +82,8 @@ def read_source(config: DataConfig, given: GivenTables, task: Task | None = None
 
 def read_histories(config: DataConfig, given: GivenTables, task: Task | None) -> Table:
     """A user's table to forecast from, with repeated rows treated as the run's source did."""
-    source, static_table = given.table, given.fill_defaults(config).static_table
+    source = given.table
+    static_table = given.fill_defaults(config).static_table
     if source is None:
         raise InputError("forecasts need a table of histories")
     notes, config = given.resolve_notes(config)
@@ -96,6 +98,7 @@ def read_histories(config: DataConfig, given: GivenTables, task: Task | None) ->
 
 
 def drop_new_variables(table: Table, task: Task) -> Table:
+    """Removes the variables that `task` lacks, and ids left with no row, with a warning."""
     if not (new := table.variables[len(task.variables) :]):
         return table
     log.warning(f"Left out {format_names(new)}, which the model was not trained with.")
@@ -104,6 +107,7 @@ def drop_new_variables(table: Table, task: Task) -> Table:
 
 
 def check_source_options(config: DataConfig, table: Sources | None) -> None:
+    """Raises unless there is a source, and a history and a horizon for it."""
     if config.benchmark is None and table is None:
         raise InputError("name a benchmark with --config, or a table with --data")
     if config.history is None or config.horizon is None:
@@ -111,6 +115,7 @@ def check_source_options(config: DataConfig, table: Sources | None) -> None:
 
 
 def choose_targets(config: DataConfig, table: Table) -> tuple[str, ...]:
+    """The configured targets, or by default every variable that is not known-future."""
     get_variable_indices(config.known_future, table.variables)
     if both := sorted({*config.targets} & {*config.known_future}):
         raise InputError(
@@ -124,6 +129,7 @@ def choose_targets(config: DataConfig, table: Table) -> tuple[str, ...]:
 
 
 def select_target_rows(table: Table, targets: tuple[str, ...]) -> Observations:
+    """The observations of `targets`. It is an `InputError` if there are none."""
     rows = table.observations
     if targets != table.variables:
         rows = rows.select_variables(table.mark_variables(targets))

@@ -36,7 +36,8 @@ def fit_task(
     parent: Task | None = None,
 ) -> Task:
     """With `parent`, the model's inputs keep the meaning that they had for its weights."""
-    table, observations = train.table, train.table.observations
+    table = train.table
+    observations = train.table.observations
     rows = observations.select_rows(splits.mark_rows_before(starts, observations, 1))
     own_scaling = Scaling.fit(rows, len(table.variables))
     scaling = own_scaling if parent is None else own_scaling.inherit_from(parent.scaling)
@@ -92,18 +93,22 @@ def _get_table_fields(config: DataConfig, table: Table, lengths: WindowLengths) 
 def _fit_statics(table: Table, train: Observations) -> tuple[Static, ...]:
     records = np.flatnonzero(~np.isnan(table.get_time_range(train)[0]))
     owners = np.array(table.groups or table.ids)[records]
-    return tuple(Static.fit(name, held[records], owners) for name, held in table.statics.items())
+    return tuple(
+        Static.fit(name, values[records], owners) for name, values in table.statics.items()
+    )
 
 
 def _find_held_variables(train: Samples) -> tuple[str, ...]:
     """A plan that is restated at every target would otherwise be learnt as an event at each."""
     if not train.table.known_future:
         return ()
-    table, held = train.table, []
+    table = train.table
+    held = []
 
     def match_plans(samples: Samples, position: int) -> tuple[np.ndarray, np.ndarray]:
         """Whether each target has a plan's row at its time, and whether those rows are nonzero."""
-        plans, targets = table.plans, samples.future.select_rows(samples.locate_queries())
+        plans = table.plans
+        targets = samples.future.select_rows(samples.locate_queries())
         series = table.get_plan_series(targets.record, position)
         row, stop = (plans.locate_rows(series, targets.time, side) for side in (False, True))
         return row < stop, plans.value[row[row < stop]] != 0
@@ -123,7 +128,7 @@ def _compute_score_unit(
 ) -> Float[np.ndarray, " variables"]:
     seen = splits.mark_rows_before(starts, rows, 2)
     if config.benchmark is None:
-        return compute_standard_unit(rows, seen, scaling)  # it weighs in on the checkpoint
+        return compute_standard_unit(rows, seen, scaling)  # it also selects the checkpoint
     match BENCHMARKS[config.benchmark].scored_in:
         case "ranges":
             return compute_protocol_unit(rows.select_rows(seen), len(scaling.spread))

@@ -69,7 +69,8 @@ def read_forecasts(
 
 def _check_keys(raw_table: RawTable, samples: Samples, position: RowIndices, mark: str) -> None:
     """Different exports share query indices, so any key columns must match those of `samples`."""
-    queries, differing = samples.gather_queries(), {}
+    queries = samples.gather_queries()
+    differing = {}
     if column := raw_table.find_column("sample"):
         expected = samples.windows["index"][queries.sample[position]]
         differing[column] = parse_numbers(raw_table, column, mark)[0] != expected
@@ -81,7 +82,8 @@ def _check_keys(raw_table: RawTable, samples: Samples, position: RowIndices, mar
         ("variable", samples.table.variables, queries.variable, _normalise_names),
     ]:
         if column := raw_table.find_column(key):
-            given, expected = raw_table.read_categories(column), normalise(names)[indices[position]]
+            given = raw_table.read_categories(column)
+            expected = normalise(names)[indices[position]]
             differing[column] = normalise(given.categories)[given.codes] != expected
     for column, differs in differing.items():
         if (faulty := differs & ~raw_table.find_blank_cells(column)).any():

@@ -27,11 +27,14 @@ def get_output_name(name: str, config: DataConfig) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class OutputColumns:
+    """The quantile levels and thresholds of a request."""
+
     levels: Sequence[float]
     thresholds: Mapping[str, float]
 
     @staticmethod
     def parse_options(quantiles: Any, thresholds: Any) -> "OutputColumns":
+        """Validates the arguments `quantiles` and `thresholds`. Either may be None."""
         given = DEFAULT_LEVELS if quantiles is None else np.ravel(quantiles).tolist()
         try:
             levels = sorted(set(_LEVELS.validate_python(given)))
@@ -49,6 +52,7 @@ class OutputColumns:
             ) from None
 
     def check_variables(self, targets: Sequence[str]) -> None:
+        """Raises if a threshold names a variable that is not in `targets`."""
         if unknown := sorted(self.thresholds.keys() - set(targets)):
             raise InputError(
                 f"a threshold names {format_names(unknown)}, but the targets are "
@@ -58,6 +62,7 @@ class OutputColumns:
     def compute_columns(
         self, forecasts: Forecasts, variables: Sequence[str]
     ) -> dict[str, Float[np.ndarray, " queries"]]:
+        """The mean, the quantiles and, with thresholds, `p_above`, by column name."""
         columns = forecasts.to_columns(self.levels)
         if self.thresholds:
             threshold = spread_thresholds(self.thresholds, variables)[forecasts.queries.variable]

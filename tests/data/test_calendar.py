@@ -22,7 +22,8 @@ def load_frame(table, history="12h", horizon="3h", **options):
 
 
 def request_times(table, history, horizon, *, every=None, at=None, origin=None):
-    config, data = DataConfig(), load_frame(table, history, horizon)
+    config = DataConfig()
+    data = load_frame(table, history, horizon)
     return read_request(data.samples.table, data.task, config, at, every, origin).keys["time"]
 
 
