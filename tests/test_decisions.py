@@ -71,6 +71,14 @@ def test_exported_origins_give_window_forecasts(model, unrefitted, tmp_path):
     assert (forecasts["origin"] == scored["origin"]).all()
 
 
+def test_predict_warns_of_trained_targets_only_for_a_given_origin(model, caplog):
+    model.predict(ONE[ONE["time"] < NOON], every="3h")
+    model.predict(ONE, every="3h", origin=TABLE["time"].max() + pd.Timedelta("1h"))
+    assert "trained on" not in caplog.text
+    model.predict(ONE, every="3h", origin=NOON)
+    assert "1 of 1 ids ask for times that the model was trained on" in caplog.text
+
+
 def test_origin_table_matches_separate_calls(model):
     times = [NOON, NOON + pd.Timedelta("2h")]
     origins = pd.DataFrame({"id": ["unit-00", "unit-00", "new"], "origin": [*times, NOON]})

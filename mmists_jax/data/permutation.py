@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from mmists_jax.data.local_time import Calendar
-from mmists_jax.data.origins import compute_horizon_ends
+from mmists_jax.data.origins import build_window_calendar, compute_horizon_ends
 from mmists_jax.data.ragged import expand_ranges
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.table import Notes, Observations, Table, get_variable_indices
@@ -68,7 +68,7 @@ def _gather_rows(
     rows = dataclasses.replace(table.observations.select_rows(index), record=owner)
     planned = get_variable_indices(task.known_future, task.variables)
     parts, plans = [rows.select_rows(~np.isin(rows.variable, planned))], table.plans
-    end = compute_horizon_ends(table, task, windows["record"], windows["origin"])
+    end = compute_horizon_ends(build_window_calendar(samples[source]), task)
     for position in range(len(planned)):
         series = table.get_plan_series(windows["record"], position)
         # The last row before the history sets the level at its start.
