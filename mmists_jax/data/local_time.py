@@ -125,7 +125,7 @@ class Calendar:
     def _find_first_late_days(self) -> Float[np.ndarray, "2 records late_days"]:
         """When each record first has a row on each of `LATE_DAYS`: within a month, or ending it."""
         table = self.table
-        key = ("first late days", type(self))
+        key = ("first late days", type(self).__name__)
         if key not in table.cache:
             first_times = np.full((2, len(table.ids), len(LATE_DAYS)), np.inf)
             for rows in table.observations.iterate_chunks():

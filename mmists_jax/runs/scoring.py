@@ -9,7 +9,7 @@ from mmists_jax.config import load_config, to_data_settings
 from mmists_jax.paths import StrPath, parse_path
 from mmists_jax.runs.importance import compute_permutation_importance
 from mmists_jax.runs.inputs import ScoredData
-from mmists_jax.sources.export import build_saved_query_table
+from mmists_jax.sources.export import build_query_table, build_time_columns
 from mmists_jax.tabular.files import Source
 from mmists_jax.tabular.forecasts import read_forecasts
 from mmists_jax.tabular.outputs import OutputColumns
@@ -34,9 +34,10 @@ def score_data(
         indices, columns = dataset.get_query_indices(samples), list(forecasts.to_columns())
         others = read_forecasts(other_forecasts, samples, indices, config, columns)
     if output_path is not None:
-        table = build_saved_query_table(dataset, samples).assign(value=forecasts.queries.value)
+        table = build_query_table(dataset, samples).assign(value=forecasts.queries.value)
         numbers = outputs.compute_columns(forecasts, model.task.variables)
-        write_table(table.assign(**numbers), parse_path(output_path))
+        times = build_time_columns(samples, dataset.task)
+        write_table(table.assign(**numbers, **times), parse_path(output_path))
     result = model.compute_scores(samples, store, split, forecasts, others, outputs.thresholds)
     if with_importance:
         result["importance"] = compute_scored_importance(scored).to_dict("records")

@@ -119,16 +119,18 @@ def build_query_table(dataset: Dataset, samples: Samples) -> pd.DataFrame:
     return table.assign(variable=variable)
 
 
-def build_saved_query_table(dataset: Dataset, samples: Samples) -> pd.DataFrame:
-    """`build_query_table`, with `origin` and `target_time` as the source writes its times."""
+def build_time_columns(samples: Samples, task: Task) -> dict[str, pd.Series]:
+    """Each query's `origin` and `target_time`, as the source writes its times."""
     table = samples.table
     rows, sample = expand_ranges(*samples.windows["queries"].T)
     record = samples.windows["record"][sample]
-    origin = encode_origins(samples, dataset.task)[sample]
-    return build_query_table(dataset, samples).assign(
-        origin=to_time_column(origin, record, table.clock, table.zones),
-        target_time=to_time_column(samples.future.time[rows], record, table.clock, table.zones),
-    )
+    times = {
+        "origin": encode_origins(samples, task)[sample],
+        "target_time": samples.future.time[rows],
+    }
+    return {
+        name: to_time_column(time, record, table.clock, table.zones) for name, time in times.items()
+    }
 
 
 def _build_note_table(samples: Samples, task: Task) -> pd.DataFrame:

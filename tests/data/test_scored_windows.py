@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from mmists_jax.config import DataConfig
-from mmists_jax.sources.export import build_saved_query_table
+from mmists_jax.sources.export import build_query_table, build_time_columns
 from mmists_jax.sources.folds import build_folds
 from mmists_jax.sources.loading import load_dataset
 from mmists_jax.sources.reading import GivenTables
@@ -44,7 +44,8 @@ def test_saved_queries_join_to_the_source(times):
     table = build_frame(["a", "b"], times)
     lengths = ("0.8", "0.3") if times.dtype.kind == "f" else ("8h", "3h")
     dataset = load_dataset(DataConfig(history=lengths[0], horizon=lengths[1]), table)
-    saved = build_saved_query_table(dataset, dataset["test"])
+    saved = build_query_table(dataset, dataset["test"])
+    saved = saved.assign(**build_time_columns(dataset["test"], dataset.task))
     joined = saved.merge(table.rename(columns={"time": "target_time"}), how="left")
     np.testing.assert_array_equal(joined["value"], dataset["test"].gather_queries().value)
     lead = saved["target_time"] - saved["origin"]

@@ -136,7 +136,15 @@ def test_saved_forecasts_match_export_and_scores(saved, table, tmp_path):
         load_dataset(DataConfig(history="12h", horizon="3h"), table), tmp_path, "parquet"
     )
     targets = pd.read_parquet(tmp_path / "test/targets.parquet")
-    assert list(forecasts) == [*targets, "forecast", "q0.1", "q0.5", "q0.9"]
+    assert list(forecasts) == [
+        *targets,
+        "forecast",
+        "q0.1",
+        "q0.5",
+        "q0.9",
+        "origin",
+        "target_time",
+    ]
     pd.testing.assert_frame_equal(forecasts[targets.columns], targets)
     errors = (
         (forecasts["forecast"] - forecasts["value"]).abs().groupby(forecasts["variable"]).mean()
