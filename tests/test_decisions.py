@@ -60,8 +60,8 @@ def test_exported_origins_give_window_forecasts(model, unrefitted, tmp_path):
     export_dataset(model.load_evaluation_data(split="test").dataset, tmp_path / "export", "csv")
     model.evaluate(save_forecasts=tmp_path / "scored.csv")
     origins = pd.read_csv(tmp_path / "export/test/samples.csv", parse_dates=["origin"])
-    scored = pd.read_csv(tmp_path / "scored.csv").merge(origins)
-    scored["time"] = (scored["origin"] + pd.to_timedelta(scored["time"], "s")).dt.round("ms")
+    scored = pd.read_csv(tmp_path / "scored.csv", parse_dates=["origin", "target_time"])
+    scored = scored.merge(origins).assign(time=lambda rows: rows["target_time"])
     assert scored["origin"].dt.microsecond.nunique() == 2
     at = scored[["id", "time", "variable", "origin"]]
     forecasts = unrefitted.predict(
@@ -69,6 +69,14 @@ def test_exported_origins_give_window_forecasts(model, unrefitted, tmp_path):
     )
     np.testing.assert_allclose(forecasts["forecast"], scored["forecast"], rtol=1e-4)
     assert (forecasts["origin"] == scored["origin"]).all()
+
+
+def test_predict_warns_of_trained_targets_only_for_a_given_origin(model, caplog):
+    model.predict(ONE[ONE["time"] < NOON], every="3h")
+    model.predict(ONE, every="3h", origin=TABLE["time"].max() + pd.Timedelta("1h"))
+    assert "trained on" not in caplog.text
+    model.predict(ONE, every="3h", origin=NOON)
+    assert "1 of 1 ids ask for times that the model was trained on" in caplog.text
 
 
 def test_origin_table_matches_separate_calls(model):

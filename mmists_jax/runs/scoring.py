@@ -15,7 +15,7 @@ from mmists_jax.evaluation.scores import compute_scores
 from mmists_jax.inference.importance import compute_permutation_importance
 from mmists_jax.paths import StrPath, parse_path
 from mmists_jax.runs.held_out import ScoredData
-from mmists_jax.sources.export import build_query_table
+from mmists_jax.sources.export import build_query_table, build_time_columns
 from mmists_jax.tabular.files import Source
 from mmists_jax.tabular.forecasts import read_forecasts
 from mmists_jax.tabular.outputs import OutputColumns
@@ -76,7 +76,9 @@ def evaluate_run(
     if output_path is not None:
         table = build_query_table(scored.dataset, scored.samples)
         numbers = outputs.compute_columns(forecasts, scored.run.task.variables)
-        write_table(table.assign(value=forecasts.queries.value, **numbers), parse_path(output_path))
+        times = build_time_columns(scored.samples, scored.dataset.task)
+        table = table.assign(value=forecasts.queries.value, **numbers, **times)
+        write_table(table, parse_path(output_path))
     result = score_forecasts(scored, forecasts, outputs.thresholds, other_columns)
     if with_importance:
         result["importance"] = compute_selection_importance(scored).to_dict("records")
