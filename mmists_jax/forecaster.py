@@ -445,7 +445,9 @@ class Forecaster:
     def _collect_tables(
         self, table: Sources | None, notes: Source | None, static_table: Source | None
     ) -> GivenTables:
-        return GivenTables(table, notes, self._static_table if static_table is None else static_table)
+        return GivenTables(
+            table, notes, self._static_table if static_table is None else static_table
+        )
 
     def __repr__(self) -> str:
         data = self.config.data

@@ -38,7 +38,7 @@ POSTPROCESSING_PREFIXES = ("blend.", "calibration.")
 def build_zero_shot_pipeline(
     prior: Prior, task: Task, train_statistics: Float[np.ndarray, "variables columns"] | None = None
 ) -> Pipeline:
-    """Returns the prior alone. `train_statistics` serve a variable with no row before the origin."""
+    """Returns the prior alone. `train_statistics` serve a variable with no earlier row."""
     return Pipeline(
         task=task,
         outlier_filter=OutlierFilter(scaling=None),
@@ -116,4 +116,6 @@ class PipelineBuilder:
         return [Blend(arrays[f"blend.{branch}"])] if self.prior else []
 
     def _assemble(self, model: NetworkModel, steps: list[Postprocessor]) -> Pipeline:
-        return Pipeline(self.task, OutlierFilter(self.task.scaling), self.prior, model, tuple(steps))
+        return Pipeline(
+            self.task, OutlierFilter(self.task.scaling), self.prior, model, tuple(steps)
+        )

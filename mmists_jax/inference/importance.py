@@ -77,7 +77,7 @@ def _list_features(task: Task) -> list[Feature]:
 def _reuse_prior(
     pipeline: Pipeline, permuted: Samples, intact: Samples, feature: Feature
 ) -> Samples:
-    """Attaches those of the prior's forecasts that `feature` cannot change, and computes the rest."""
+    """Reuses the prior's forecasts wherever `feature` cannot change them."""
     if pipeline.prior is None or intact.prior is None:
         return permuted
     if feature.kind == "known future" and pipeline.prior.prior.reads_known_future:

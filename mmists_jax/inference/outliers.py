@@ -144,7 +144,7 @@ def _mark_series_outliers(value: RowFloats, is_first: RowMask) -> RowMask:
     is_far = (width > 0) & (distance > MIN_RANGE_COUNT * shortfall**2 * width)
     is_unprecedented = np.maximum(value - maximum, minimum - value) > distance / 2
 
-    negative_count = np.cumsum(value < 0) - (value < 0)
+    negative_count: np.ndarray = np.cumsum(value < 0) - (value < 0)
     negative_count -= negative_count[first_row]
     is_code = (high > 0) & (previous >= 0) & (value < -MIN_CODE_FACTOR * shortfall**2 * high)
     is_code &= negative_count <= MAX_CODE_FRACTION * earlier_count

@@ -1,4 +1,4 @@
-"""Which rows give a series its table statistics: the train split's, all earlier ones, or its own."""
+"""The rows behind a series' table statistics: the train split's, all earlier ones, or its own."""
 
 import dataclasses
 from typing import ClassVar, Protocol, runtime_checkable
@@ -104,17 +104,24 @@ def select_series_statistics(
     statistics = columns.rescale_statistics(statistics, size)
 
     # The history window is a cheap test, and the series' whole past confirms it.
-    row_count = history.counts.ravel()[cell]
-    extremes = (history.reduce_cells(x, history.value).ravel()[cell] for x in (np.minimum, np.maximum))
-    steps = abs(history.compute_steps(history.value))
-    step = history.compute_means(steps).ravel()[cell]
-    is_candidate = _mark_mismatches(statistics, *extremes, step, np.full(len(cell), np.inf))
-    candidates = np.flatnonzero(is_candidate & (row_count >= MIN_MISMATCH_ROW_COUNT))
-    record = windows["record"][candidates]
-    own = _compute_own_statistics(samples.table, task, record, variable[candidates], end[candidates])
-    described = columns.MINIMUM_COLUMN, columns.MAXIMUM_COLUMN, columns.STEP_COLUMN
+    is_candidate = _mark_mismatches(
+        statistics,
+        minimum=history.reduce_cells(np.minimum, history.value).ravel()[cell],
+        maximum=history.reduce_cells(np.maximum, history.value).ravel()[cell],
+        step=history.compute_means(abs(history.compute_steps(history.value))).ravel()[cell],
+        row_count=np.full(len(cell), np.inf),
+    )
+    has_rows = history.counts.ravel()[cell] >= MIN_MISMATCH_ROW_COUNT
+    candidates = np.flatnonzero(is_candidate & has_rows)
+    own = _compute_own_statistics(
+        samples.table, task, windows["record"][candidates], variable[candidates], end[candidates]
+    )
     is_unlike = _mark_mismatches(
-        statistics[candidates], *own[:, described].T, own[:, columns.ROW_COUNT_COLUMN]
+        statistics[candidates],
+        minimum=own[:, columns.MINIMUM_COLUMN],
+        maximum=own[:, columns.MAXIMUM_COLUMN],
+        step=own[:, columns.STEP_COLUMN],
+        row_count=own[:, columns.ROW_COUNT_COLUMN],
     )
     statistics[candidates[is_unlike]] = own[is_unlike]
     return statistics
@@ -131,7 +138,9 @@ def _mark_mismatches(
     table_step = statistics[:, columns.STEP_COLUMN]
     magnitude = np.maximum(abs(minimum), abs(maximum))
     is_small = (magnitude > 0) & (MISMATCH_FACTOR * magnitude < table_step)
-    is_calm = (row_count >= MIN_CALM_ROW_COUNT) & (MISMATCH_FACTOR * (maximum - minimum) < table_step)
+    is_calm = (row_count >= MIN_CALM_ROW_COUNT) & (
+        MISMATCH_FACTOR * (maximum - minimum) < table_step
+    )
     is_large = (table_step > 0) & (step > MISMATCH_FACTOR * table_step)
     return np.asarray(is_small | is_calm | is_large)
 

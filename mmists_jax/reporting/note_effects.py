@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.times import format_time
-from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.embeddings.readers import NoteReader
 from mmists_jax.runs.run import TrainedRun
 

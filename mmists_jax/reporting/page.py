@@ -15,17 +15,17 @@ from mmists_jax.data.origins import encode_origins
 from mmists_jax.data.samples import Samples
 from mmists_jax.data.table import Observations, get_variable_indices
 from mmists_jax.data.task import Task
+from mmists_jax.embeddings.readers import NoteReader
 from mmists_jax.embeddings.spec import EmbeddingSpec
 from mmists_jax.embeddings.store import TokenStore
 from mmists_jax.errors import InputError
 from mmists_jax.evaluation.diagnostics import list_score_warnings
 from mmists_jax.evaluation.metrics import find_scored_queries, to_score_units
 from mmists_jax.features.naive import compute_naive_forecasts
+from mmists_jax.inference.pipeline import Pipeline
 from mmists_jax.reporting import figures, fusion, style, tables
 from mmists_jax.reporting.forecast_figure import draw_forecasts
 from mmists_jax.reporting.note_effects import list_largest_note_effects
-from mmists_jax.embeddings.readers import NoteReader
-from mmists_jax.inference.pipeline import Pipeline
 from mmists_jax.runs.held_out import ScoredData
 from mmists_jax.runs.run import TrainedRun
 from mmists_jax.runs.scoring import (
@@ -155,7 +155,9 @@ def _render_forecast(pipeline: Pipeline, sample: Samples, shown: list[str] | Non
     return _render_figure(figure, "forecasts")
 
 
-def _render_note_effects(run: TrainedRun, samples: Samples, reader: NoteReader, forecasts: Forecasts) -> Iterator[str]:
+def _render_note_effects(
+    run: TrainedRun, samples: Samples, reader: NoteReader, forecasts: Forecasts
+) -> Iterator[str]:
     yield "<h2>The notes that moved forecasts the most</h2>"
     if (effects := list_largest_note_effects(run, samples, reader, forecasts)).empty:
         yield "<p>None: these windows have no notes, or the notes gained nothing in training.</p>"

@@ -11,9 +11,9 @@ from mmists_jax.batching.layout import Layout
 from mmists_jax.config import Config, MllmMode
 from mmists_jax.data.dataset import Dataset
 from mmists_jax.data.samples import Samples
-from mmists_jax.embeddings.readers import MllmStores
 from mmists_jax.data.scaling import Vector
 from mmists_jax.data.task import Task
+from mmists_jax.embeddings.readers import MllmStores
 from mmists_jax.embeddings.release import Release
 from mmists_jax.embeddings.scaling import TokenScaling
 from mmists_jax.evaluation.baselines import BaselineParameters

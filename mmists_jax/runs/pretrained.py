@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mmists_jax.config import Config, to_data_settings
+from mmists_jax.embeddings.readers import MllmStores
+from mmists_jax.errors import InputError
 from mmists_jax.inference.assembly import build_zero_shot_pipeline
 from mmists_jax.inference.prediction import PredictionInput
 from mmists_jax.prior.base import Prior
 from mmists_jax.prior.registry import load_prior
 from mmists_jax.runs import directory
-from mmists_jax.embeddings.readers import MllmStores
-from mmists_jax.errors import InputError
 from mmists_jax.runs.held_out import ScoredData, select_split
-from mmists_jax.runs.run import ZeroShotRun
-from mmists_jax.sources.loading import build_dataset
 from mmists_jax.runs.metadata import FORMAT_VERSION, fit_metadata
+from mmists_jax.runs.run import ZeroShotRun
 from mmists_jax.runs.snapshot import RunSnapshot
+from mmists_jax.sources.loading import build_dataset
 from mmists_jax.sources.reading import GivenTables, read_histories, read_source
 from mmists_jax.sources.tasks import build_zero_shot_task
 
@@ -68,7 +68,7 @@ class PretrainedModel:
         """Splits a table as `fit` would, so that its scores compare with a trained model's."""
         config = self.config.apply_settings(to_data_settings(options) | {"train.epochs": 0})
         if tables.table is None and not (config.data.path or config.data.benchmark):
-            raise InputError("a pretrained model has no data of its own, so give it a table (--data)")
+            raise InputError("a pretrained model has no data, so give it a table to score (--data)")
         dataset = build_dataset(config.data, read_source(config.data, tables))
         stores = MllmStores()
         metadata = fit_metadata(config, dataset, stores, store_root=None)

@@ -64,7 +64,7 @@ class Run(abc.ABC):
 
     @abc.abstractmethod
     def build_pipeline(self, readers: MllmReaders) -> Pipeline:
-        """Returns the pipeline that forecasts with `readers`, or without the MLLM if none is set."""
+        """Returns the pipeline that forecasts with `readers`, which may be empty."""
 
     @abc.abstractmethod
     def describe_training(self) -> str:
@@ -204,7 +204,11 @@ class TrainedRun(Run):
             extractor = self.extractor if extract else None
             stores = open_stores(self.spec, samples, self.config, root, extractor)
         except UnusableStoreError as error:
-            source = ["--config", str(self.path / CONFIG), *(["--store", str(root)] if root else [])]
+            source = [
+                "--config",
+                str(self.path / CONFIG),
+                *(["--store", str(root)] if root else []),
+            ]
             raise error.add_extract_command(source) from None
         assert stores.release is not None and self.metadata.release is not None
         if stores.release.digest != self.metadata.release.digest:

@@ -16,6 +16,7 @@ from mmists_jax.data.task import Task
 from mmists_jax.data.window_lengths import WindowLengths, parse_window_lengths
 from mmists_jax.data.windows import build_table_windows, confine_queries
 from mmists_jax.datasets.registry import BENCHMARKS
+from mmists_jax.errors import InputError
 from mmists_jax.sources.reading import (
     GivenTables,
     choose_targets,
@@ -23,7 +24,11 @@ from mmists_jax.sources.reading import (
     read_source,
     select_target_rows,
 )
-from mmists_jax.sources.splitting import check_nonempty_splits, choose_cutoffs, choose_update_cutoffs
+from mmists_jax.sources.splitting import (
+    check_nonempty_splits,
+    choose_cutoffs,
+    choose_update_cutoffs,
+)
 from mmists_jax.sources.summary import log_dataset_summary
 from mmists_jax.sources.tasks import fit_task
 from mmists_jax.tabular.files import Source, Sources

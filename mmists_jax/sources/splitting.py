@@ -1,6 +1,5 @@
 """Choosing how a source is split, and describing that choice."""
 
-import dataclasses
 import logging
 
 import numpy as np

@@ -16,11 +16,11 @@ from mmists_jax.prior.registry import get_weights_path
 from mmists_jax.runs.directory import RunDirectory
 from mmists_jax.runs.held_out import ScoredData
 from mmists_jax.runs.loading import load_run
+from mmists_jax.runs.metadata import fit_layout, fit_metadata
 from mmists_jax.runs.scoring import forecast_scored_data, score_forecasts
 from mmists_jax.sources.folds import Fold
 from mmists_jax.tabular.outputs import OutputColumns, get_output_name
 from mmists_jax.tabular.queries import build_key_columns, build_step_column
-from mmists_jax.runs.metadata import fit_layout, fit_metadata
 from mmists_jax.training.stages import train_run
 
 log = logging.getLogger("mmists")

@@ -20,7 +20,7 @@ MIN_EVIDENCE = 5
 
 
 def find_change_time(pipeline: Pipeline, samples: Samples) -> float | None:
-    """Returns the origin from which `pipeline` forecasts `samples` far worse than before, if any."""
+    """Returns the origin from which `pipeline` forecasts far worse than before, if any."""
     samples = samples[samples.count_rows("queries") > 0]
     if len(samples) < 2 * MIN_WINDOW_COUNT:
         return None
@@ -42,8 +42,10 @@ def find_change_time(pipeline: Pipeline, samples: Samples) -> float | None:
     return float(tested.windows["origin"][later_count[best] - 1])
 
 
-def _compute_log_error_ratios(pipeline: Pipeline, samples: Samples) -> Float[np.ndarray, " samples"]:
-    """Each window's absolute error over that of its histories' means, so that volatility cancels."""
+def _compute_log_error_ratios(
+    pipeline: Pipeline, samples: Samples
+) -> Float[np.ndarray, " samples"]:
+    """Each window's error over that of its histories' means, which cancels volatility."""
     forecasts = pipeline.compute_forecasts(samples)
     queries = forecasts.queries
     scaling = pipeline.task.scaling

@@ -44,7 +44,9 @@ class OriginShifts:
         distinct, inverse = (
             np.unique(windows, return_inverse=True) if count else (windows, slice(None))
         )
-        joined = prior.attach_forecasts(dataclasses.replace(samples, windows=distinct), task)[inverse]
+        joined = prior.attach_forecasts(dataclasses.replace(samples, windows=distinct), task)[
+            inverse
+        ]
         self.samples = joined[: len(samples)]
         self._copies = joined.windows.reshape(count + 1, -1)[min(count, 1) :]
 

@@ -138,7 +138,9 @@ class Stages:
             self.dataset["all"],
             first.progress.best_weights,
             self._load_best_checkpoint(),
-            lambda samples: schedules.build_refit_schedule(self.builder.config, samples, *arguments),
+            lambda samples: schedules.build_refit_schedule(
+                self.builder.config, samples, *arguments
+            ),
             LastEpochSelection({}, message),
             self.directory.refit,
         )

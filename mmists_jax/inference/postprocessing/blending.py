@@ -50,8 +50,10 @@ class Blend:
         return dataclasses.replace(forecasts, point=point, knots=knots)
 
 
-def fit_blend(forecasts: Forecasts, samples: Samples, counter: WindowCounter, prior: Prior) -> Blend:
-    """Returns the blend with the least error on validation `samples`, which `prior` has forecast."""
+def fit_blend(
+    forecasts: Forecasts, samples: Samples, counter: WindowCounter, prior: Prior
+) -> Blend:
+    """Returns the blend with the least error on validation `samples`, which `prior` forecast."""
     queries = forecasts.queries
     prior_knots = samples.gather_prior_forecasts().knots
     errors = _stack_means(forecasts, prior_knots, samples) - queries.value[:, None]

@@ -20,7 +20,7 @@ class Clipping:
         return forecasts.clip_to_bounds(self.compute_bounds(samples))
 
     def compute_bounds(self, samples: Samples) -> Float[np.ndarray, "queries 2"]:
-        """The train split's lack of negative values is no bound if the prior's statistics deny it."""
+        """A lack of negative training values is no bound unless the prior's statistics agree."""
         bounds = self.bounds.compute_query_bounds(samples)
         if samples.prior is not None:
             may_cross = samples.gather_prior_forecasts().may_cross_zero

@@ -53,7 +53,7 @@ class RareChanges:
         tails = samples.gather_prior_forecasts().tails
         value, _, _, low_size, high_size = tails.T[:, :, None]
         # A side with no change has the other's size.
-        size = np.where(forecasts.knots < value, low_size, high_size)
+        size: np.ndarray = np.where(forecasts.knots < value, low_size, high_size)
         size = np.where(size > 0, size, low_size + high_size)
         is_captured = abs(forecasts.knots - value) < RARE_CAPTURE_FRACTION * size
         knots = np.where(is_captured, value, forecasts.knots)
