@@ -388,7 +388,7 @@ class Forecaster:
         settings: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
-        """Returns a forecaster that predicts and scores with no training. `fit` adapts it to a table.
+        """Returns a forecaster that needs no training. `fit` adapts it to a table.
 
         Args:
             history: How far the model looks back, such as "7d".
