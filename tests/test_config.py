@@ -76,3 +76,13 @@ def test_parse_duration_converts_units(text, unit, length):
 def test_parse_duration_rejects_ambiguous_text(text, unit, dates, message):
     with pytest.raises(InputError, match=message):
         parse_duration(text, "--history", unit, dates)
+
+
+@pytest.mark.parametrize("settings", [{"embed.tau": 0.5}, {"embed.image": "line"}])
+def test_prompt_setting_keeps_note_mode(settings):
+    assert load_config(settings=settings).get_mllm_mode(has_notes=True) == "notes"
+
+
+def test_mirror_with_prior_is_rejected():
+    with pytest.raises(InputError, match=r"set model\.prior=false"):
+        load_config(settings={"train.mirror": [["x"]]})
