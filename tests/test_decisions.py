@@ -29,7 +29,8 @@ def run(tmp_path_factory):
 def model(run):
     options = {"history": "12h", "horizon": "6h", "known_future": "dose", "targets": "level"}
     settings = SMALL | {"train.epochs": 10}
-    forecaster = Forecaster(mllm=False, static_table=STATICS, settings=settings, **options)
+    options |= {"static_table": STATICS, "static": "height"}
+    forecaster = Forecaster(mllm=False, settings=settings, **options)
     forecaster.fit(TABLE, run=run).save(run.with_name("before-refit"))
     return forecaster.fit(TABLE, run=run, refit=True)
 

@@ -1,7 +1,9 @@
 """Properties that hold for any table, on seeded examples."""
 
 import contextlib
+import csv
 import datetime
+import re
 
 import chex
 import jax
@@ -129,13 +131,29 @@ def test_parse_duration_returns_positive_length_or_input_error(parts, space, cor
 
 
 @settings(max_examples=200)
-@given(rows=st.lists(st.tuples(CELLS, CELLS, CELLS), max_size=4), suffix=st.binary(max_size=2))
-def test_read_table_returns_finite_values_or_input_error(tmp_path_factory, rows, suffix):
+@given(row=st.integers(0, 11), column=st.sampled_from(["id", "time", "x"]), cell=CELLS)
+def test_one_corrupt_cell_changes_no_other_row_or_raises_input_error(
+    tmp_path_factory, row, column, cell
+):
+    times = pd.date_range("2024-01-13 08:30", periods=12, freq="D")
+    table = pd.DataFrame(
+        {"id": list("ab") * 6, "time": times.astype(str), "x": np.arange(12) + 0.5}
+    )
+    intact = table.drop(index=row).assign(time=[time.timestamp() for time in times.delete(row)])
+    table = table.astype(str)
+    table.loc[row, column] = cell
     path = tmp_path_factory.getbasetemp() / "generated.csv"
-    path.write_bytes("\n".join(map(",".join, [("id", "time", "x"), *rows])).encode() + suffix)
-    with contextlib.suppress(InputError):
-        observations = read_table(path, None, DataConfig()).observations
-        assert np.isfinite([observations.time, observations.value]).all()
+    table.to_csv(path, index=False, quoting=csv.QUOTE_ALL, escapechar="\\")
+    try:
+        actual = read_table(path, None, DataConfig())
+    except InputError as error:
+        assert re.search(rf"row {row + 2}\b|zero bytes", str(error))
+        return
+    rows = actual.observations
+    assert np.isfinite([rows.time, rows.value]).all()
+    assert len(rows) <= len(table)
+    actual_rows = zip(np.array(actual.ids)[rows.record], rows.time, rows.value, strict=True)
+    assert set(intact.itertuples(index=False, name=None)) <= set(actual_rows)
 
 
 def test_shape_annotations_are_enforced():

@@ -21,6 +21,7 @@ from mmists_jax.tabular.raw_table import TEXT, RawTable, fold_name
 DELIMITERS = ",;\t|"
 TITLE_LINES = 100
 SNIFFED_LINE_COUNT = 20
+SNIFFED_LINE_LENGTH = 5000  # so that no sampled cell exceeds the `csv` module's field size limit
 
 
 def read_csv(path: Path, time_column: str, encoding: str | None) -> Iterator[RawTable]:
@@ -42,7 +43,8 @@ def read_csv(path: Path, time_column: str, encoding: str | None) -> Iterator[Raw
     frame, row = next(frames), title_lines + 2
     for following in frames:
         yield RawTable(str(path), frame.set_axis(pd.RangeIndex(row, row + len(frame))), delimiter)
-        frame, row = following, row + len(frame)
+        row += len(frame)
+        frame = following
     frame.index = pd.RangeIndex(row, row + len(frame))
     if frame.empty or any(frame.iloc[-1]):
         raise InputError(f"{path}, row {frame.index.stop - 1}: a quote opens and never closes")
@@ -100,16 +102,26 @@ def _find_header(content: bytes, time_column: str) -> tuple[int, int, str, list[
     opening = io.TextIOWrapper(io.BytesIO(content), "utf-8", "ignore", newline="")
     lines = list(itertools.islice(opening, TITLE_LINES))
     delimiter = _detect_delimiter(lines, time_column)
-    best, start = ((False, 0), (0, 0, delimiter, list[str]())), 0
+    best_rank = False, 0
+    best = 0, 0, delimiter, list[str]()
+    start = 0
     time_name = fold_name(time_column)
     for index, line in enumerate(lines):
-        cells = next(csv.reader([line], delimiter=delimiter))
+        cells = _split_line(line, delimiter)
         named = time_name in map(fold_name, cells)
         rank = named, sum(map(bool, cells)) if named else len(cells)
-        if rank > best[0]:
-            best = rank, (index, start, delimiter, cells)
+        if rank > best_rank:
+            best_rank = rank
+            best = index, start, delimiter, cells
         start += len(line.encode())
-    return best[1]
+    return best
+
+
+def _split_line(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter))
+    except csv.Error:  # a cell exceeds the field size limit, so this line is not the header
+        return []
 
 
 def _detect_delimiter(lines: list[str], time_column: str) -> str:
@@ -127,7 +139,9 @@ def _detect_delimiter(lines: list[str], time_column: str) -> str:
 
     import clevercsv  # imported lazily, as few files need it
 
-    sample = "".join(lines[first : first + SNIFFED_LINE_COUNT]).replace("\0", "")
+    sniffed_lines = lines[first : first + SNIFFED_LINE_COUNT]
+    short_lines = [line for line in sniffed_lines[1:] if len(line) <= SNIFFED_LINE_LENGTH]
+    sample = "".join([*sniffed_lines[:1], *short_lines]).replace("\0", "")
     try:
         dialect = clevercsv.Sniffer().sniff(sample, candidates) if sample.strip() else None
     except clevercsv.Error as error:

@@ -1,7 +1,8 @@
-"""Opening a CSV file, Parquet file or in-memory table as a raw table."""
+"""Opening a CSV, Parquet or Arrow file, or an in-memory table, as a raw table."""
 
 import contextlib
 import csv
+import dataclasses
 import itertools
 import os
 import re
@@ -12,12 +13,13 @@ from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.ipc
 import pyarrow.parquet
 from jaxtyping import Bool
 
 from mmists_jax.config import DataConfig
 from mmists_jax.errors import InputError, format_names
-from mmists_jax.paths import StrPath, parse_path
+from mmists_jax.paths import COMPRESSION_SUFFIX, StrPath, parse_path
 from mmists_jax.tabular.batches import (
     BatchStore,
     ColumnReader,
@@ -26,11 +28,26 @@ from mmists_jax.tabular.batches import (
     join_frames,
     split_rows,
 )
+from mmists_jax.tabular.compression import (
+    DECOMPRESSION_ERRORS,
+    SIGNATURE_BYTE_COUNT,
+    open_decompressed,
+    open_random_access,
+)
 from mmists_jax.tabular.csv_file import read_csv
-from mmists_jax.tabular.raw_table import RawTable, is_same_name, normalise_name
+from mmists_jax.tabular.raw_table import RawTable, build_raw_table, is_same_name, normalise_name
 
-PARQUET = (".parquet", ".pq")
-UNSUPPORTED = (".xls", ".xlsx", ".ods", ".zip")
+PARQUET = (".parquet", ".parq", ".pq", ".pqt")
+ARROW = (".feather", ".arrow", ".arrows", ".ipc")
+SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".xlsb", ".ods")
+UNSUPPORTED = (
+    *SPREADSHEETS, ".json", ".jsonl", ".ndjson", ".xml", ".orc", ".avro", ".h5", ".hdf5", ".nc",
+    ".pkl", ".pickle", ".npy", ".npz", ".mat", ".dta", ".sav", ".sas7bdat", ".rds", ".rdata", ".db",
+    ".sqlite", ".duckdb", ".tar", ".tgz", ".7z", ".rar",
+)  # fmt: skip
+_PARQUET_SIGNATURE = b"PAR1\x15"  # with the first byte of the Thrift header that follows
+_ARROW_FILE_SIGNATURE = b"ARROW1\0\0"
+_ARROW_STREAM_SIGNATURE = b"\xff\xff\xff\xff"
 UNNAMED_LEVEL = "Unnamed: level"  # of a MultiIndex
 
 
@@ -59,7 +76,7 @@ def read_raw_table(source: Source, config: DataConfig, table_name: str = "the ta
     if len(batches) == 1:
         return batches[0]
     frame = pd.concat([batch.frame for batch in batches])
-    return RawTable(batches[0].name, frame, batches[0].delimiter)
+    return dataclasses.replace(batches[0], cells=frame)
 
 
 def read_batched_table(
@@ -78,7 +95,13 @@ def read_batched_table(
             yield batch.frame
 
     cells = join_frames(iterate_frames(), store)
-    return RawTable(first.name, cells, first.delimiter, tuple(readers))
+    return build_raw_table(
+        first.name,
+        cells,
+        delimiter=first.delimiter,
+        unnamed=tuple(readers),
+        categorical_columns=first.categorical_columns,
+    )
 
 
 def _iterate_data_batches(
@@ -91,8 +114,11 @@ def _iterate_data_batches(
             if names is None:
                 names, named = _clean_column_names(batch, time_column)
             whole = batch.frame.set_axis(names, axis=1)
-            batch = RawTable(
-                batch.name, whole if named.all() else whole.loc[:, named], batch.delimiter
+            is_categorical = [isinstance(dtype, pd.CategoricalDtype) for dtype in whole.dtypes]
+            batch = dataclasses.replace(
+                batch,
+                cells=whole if named.all() else whole.loc[:, named],
+                categorical_columns=batch.categorical_columns.union(names[is_categorical]),
             )
             unnamed = [(names[i], whole.iloc[:, i]) for i in np.flatnonzero(~named)]
             if (time := batch.find_column(time_column)) is not None:
@@ -106,7 +132,7 @@ def _iterate_data_batches(
 def _report_read_errors(source_name: object) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, csv.Error) as error:
+    except (pa.ArrowException, OSError, csv.Error, *DECOMPRESSION_ERRORS) as error:
         raise InputError(f"{source_name} cannot be read: {error}") from None
 
 
@@ -139,7 +165,12 @@ def _find_non_data_rows(raw_table: RawTable, time_column: str) -> Bool[np.ndarra
     is_non_data = is_non_data | is_header
     if is_non_data.any():
         candidates = raw_table.select_rows(is_non_data)
-        alike = [candidates.get_text(name).isin(["", name]) for name in raw_table.frame.columns]
+        alike = [
+            candidates.get_text(name).isin(["", name])
+            if candidates.has_scalar_cells(name)
+            else candidates.frame[name].isna()
+            for name in raw_table.columns
+        ]
         is_non_data[is_non_data.copy()] = np.all(alike, axis=0)
     return is_non_data
 
@@ -167,28 +198,81 @@ def _read_source(
 def _read_file(path: Path, time_column: str, encoding: str | None) -> Iterator[RawTable]:
     if not path.is_file():
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
-    if path.suffix.lower() in PARQUET:
+    suffix = Path(re.sub(f"(?i){COMPRESSION_SUFFIX}$", "", path.name) or path).suffix.lower()
+    if suffix in UNSUPPORTED:
+        raise InputError(
+            f"{path} is a {suffix} file, which is not CSV, Parquet or Arrow; save its table in "
+            "one of those formats"
+        )
+    with open_decompressed(path) as stream:
+        signature = stream.read(SIGNATURE_BYTE_COUNT)
+    if suffix in PARQUET or signature.startswith(_PARQUET_SIGNATURE):
         return _read_parquet(path, time_column)
-    if path.suffix.lower() in UNSUPPORTED:
-        raise InputError(f"{path} is neither CSV nor Parquet; save its table as one of those")
+    if signature.startswith(_ARROW_STREAM_SIGNATURE):
+        return _read_arrow_stream(path, time_column)
+    if suffix in ARROW or signature == _ARROW_FILE_SIGNATURE:
+        return _read_arrow_file(path, time_column)
     return read_csv(path, time_column, encoding)
 
 
 def _read_parquet(path: Path, time_column: str) -> Iterator[RawTable]:
-    pd.io.parquet.get_engine("pyarrow")  # registers pandas' period type with Arrow
-    # With Arrow's default buffering, memory grows with the size of a row group, or of the file.
-    with pyarrow.parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
-        schema, start = file.schema_arrow, 0
-        index = _find_range_index(schema, file.metadata.num_rows)
+    _register_pandas_types()
+    with open_random_access(path) as source:
+        # With Arrow's default buffering, memory grows with the size of a row group, or of the file.
+        file = pyarrow.parquet.ParquetFile(source, buffer_size=2**16, pre_buffer=False)
+        schema = file.schema_arrow
         batches = file.iter_batches(get_batch_row_count(len(schema)))
-        for frame in _convert_arrow_batches(batches, schema):
-            stop = start + len(frame)
-            if index is not None:
-                frame.index = index[start:stop]
-            frame = _move_index_to_columns(frame, time_column, is_whole=False)
-            frame.index = pd.RangeIndex(start + 1, stop + 1)
-            yield RawTable(str(path), frame)
-            start = stop
+        yield from _convert_file_batches(path, batches, schema, file.metadata.num_rows, time_column)
+
+
+def _read_arrow_file(path: Path, time_column: str) -> Iterator[RawTable]:
+    _register_pandas_types()
+    with open_random_access(path) as source:
+        file = pyarrow.ipc.open_file(source)
+        indices = range(file.num_record_batches)
+        row_count = sum(len(file.get_batch(index)) for index in indices)
+        batches = map(file.get_batch, indices)
+        yield from _convert_file_batches(path, batches, file.schema, row_count, time_column)
+
+
+def _read_arrow_stream(path: Path, time_column: str) -> Iterator[RawTable]:
+    _register_pandas_types()
+    with open_random_access(path) as source:
+        row_count = sum(map(len, pyarrow.ipc.open_stream(source)))
+        source.seek(0)
+        reader = pyarrow.ipc.open_stream(source)
+        yield from _convert_file_batches(path, reader, reader.schema, row_count, time_column)
+
+
+def _register_pandas_types() -> None:
+    """Registers pandas' period type with Arrow."""
+    pd.io.parquet.get_engine("pyarrow")
+
+
+def _convert_file_batches(
+    path: Path,
+    batches: Iterable[pa.RecordBatch],
+    schema: pa.Schema,
+    row_count: int,
+    time_column: str,
+) -> Iterator[RawTable]:
+    """Restores the stored pandas index as columns, and numbers the rows from 1."""
+    index = _find_range_index(schema, row_count)
+    # Parquet restores only categories that are text. pandas' metadata names the others.
+    categorical_columns = frozenset(
+        str(column["name"]).strip()
+        for column in (schema.pandas_metadata or {}).get("columns", [])
+        if column.get("pandas_type") == "categorical"
+    )
+    start = 0
+    for frame in _convert_arrow_batches(batches, schema):
+        stop = start + len(frame)
+        if index is not None:
+            frame.index = index[start:stop]
+        frame = _move_index_to_columns(frame, time_column, is_whole=False)
+        frame.index = pd.RangeIndex(start + 1, stop + 1)
+        yield RawTable(str(path), frame, categorical_columns=categorical_columns)
+        start = stop
 
 
 def _find_range_index(schema: pa.Schema, row_count: int) -> pd.RangeIndex | None:

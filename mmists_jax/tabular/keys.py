@@ -58,7 +58,7 @@ def read_labels(raw_table: RawTable, column: str, rows: RowIndices) -> Shaped[np
 def read_names(raw_table: RawTable, column: str, known: Sequence[str]) -> pd.Categorical:
     names = raw_table.read_categories(column, known)
     if "" in names.categories:
-        problem = "names nothing; pass --bad-values drop to leave such rows out"
+        problem = "is not a valid name; pass --bad-values drop to leave such rows out"
         is_blank = chunks.take_rows(np.asarray(names.categories == ""), names.codes)
         raw_table.raise_cell_error(column, is_blank, problem)
     return names
@@ -80,7 +80,7 @@ def drop_rows_without_keys(
     blanks |= {column: raw_table.find_blank_names(column) for column in names if column}
     if not any(is_blank.any() for is_blank in blanks.values()):
         return raw_table
-    placed = chunks.map_chunks(lambda *masks: ~np.any(masks, axis=0), *blanks.values())
+    has_keys = chunks.map_chunks(lambda *masks: ~np.any(masks, axis=0), *blanks.values())
     empty = find_empty_rows(raw_table, values)
     if config.bad_values is None:
         for column, is_blank in blanks.items():
@@ -93,7 +93,7 @@ def drop_rows_without_keys(
                 )
                 raw_table.raise_cell_error(column, faulty, problem)
     else:
-        dropped = chunks.map_chunks(lambda a, b: ~(a | b), placed, empty)
+        dropped = chunks.map_chunks(lambda a, b: ~(a | b), has_keys, empty)
         rows = f"{dropped.sum():,} rows of {raw_table.name}"
         log.warning(f"Dropped {rows} with a blank id, time or variable.")
-    return raw_table.select_rows(placed)
+    return raw_table.select_rows(has_keys)

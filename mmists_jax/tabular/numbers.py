@@ -168,7 +168,8 @@ def convert_decimals(raw_table: RawTable, column: str, config: DataConfig) -> Ro
 
     Returns None for any other column.
     """
-    if raw_table.get_dtype(column).kind != "O" or not _contains_pattern(raw_table, column, "[.,]"):
+    is_text = raw_table.get_dtype(column).kind == "O" and raw_table.has_scalar_cells(column)
+    if not (is_text and _contains_pattern(raw_table, column, "[.,]")):
         return None
     mark = detect_decimal_mark(raw_table, [column], config)
     if parse_numbers(raw_table, column, mark, limits=True)[1].mean() > 0.5:  # it holds words

@@ -1,6 +1,8 @@
 """A user's unparsed table, whose errors name the column and row."""
 
 import dataclasses
+import datetime
+import decimal
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,18 +24,27 @@ _PADDING = _ZERO_WIDTH + "".join(filter(str.isspace, map(chr, range(0x3001))))
 _INVISIBLE = re.compile(f"[{_ZERO_WIDTH}]|\x1b\\[[0-9;]*m")  # with a terminal's colour codes
 # East Asian keyboards type these forms of the ASCII characters.
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+# An integer that was written as a float: 7.0 or 7,0, and R's 1e+05. 7.000 may be 7000.
+_FLOAT_SPELLING = re.compile(
+    r"-?(?:0|[1-9]\d*)[.,](?!000$)0+|-?[1-9](?:\.\d+)?[eE]\+\d\d", re.ASCII
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class RawTable:
-    """The methods take batched cells too, and give arrays that may be file-backed."""
+    """A table in one frame. `BatchedTable` has the same methods for a larger one."""
 
     name: str
-    cells: pd.DataFrame | BatchedFrame  # its index is the row that an error names
+    cells: pd.DataFrame  # its index is the row that an error names
     delimiter: str | None = None
     # Columns and index levels, by placeholder, with a reader for each batch.
     unnamed: tuple[tuple[str, Sequence[ColumnReader]], ...] = ()
     has_parts: bool = False  # it joins several files or frames, and is indexed by part and row
+    partition_columns: frozenset[str] = frozenset()  # the keys in directory names, as in year=2024
+    # Those with a categorical dtype in the source, which batching or joining parts may replace.
+    categorical_columns: frozenset[str] = frozenset()
+    # The time column's zone in each part that has one, if the parts' dtypes differ.
+    part_zones: Mapping[str, datetime.tzinfo] = dataclasses.field(default_factory=dict)
     _texts: dict[str, pd.Series] = dataclasses.field(default_factory=dict, init=False)
     _factors: dict[str, tuple[np.ndarray, pd.Series]] = dataclasses.field(
         default_factory=dict, init=False
@@ -53,16 +64,12 @@ class RawTable:
         return self.cells.columns
 
     def get_dtype(self, column: str) -> Any:
-        is_batched = isinstance(self.cells, BatchedFrame)
-        return self.cells.dtypes[column] if is_batched else self.frame[column].dtype
+        """Returns the NumPy or pandas dtype of `column`."""
+        return self.frame[column].dtype
 
     def iterate_batches(self, *columns: str) -> Iterator["RawTable"]:
         """Tables that are not batched. They may have only the `columns`, if any are given."""
-        if isinstance(self.cells, BatchedFrame):
-            for frame in self.cells.iterate_frames(columns or None):
-                yield RawTable(self.name, frame, self.delimiter, has_parts=self.has_parts)
-        else:
-            yield self
+        yield self
 
     def map_batches(self, function: Callable[["RawTable"], Any], *columns: str) -> Any:
         """Joins the arrays, or the tuples of arrays, that `function` gives for each batch."""
@@ -70,22 +77,48 @@ class RawTable:
 
     def take_rows(self, rows: np.ndarray, column: str | None = None) -> "RawTable":
         """Those rows, not batched, of `column` or else of all the columns."""
-        if isinstance(self.cells, BatchedFrame):
-            frame = self.cells.take_rows(rows, None if column is None else [column])
-        else:
-            frame = (
-                self.frame.take(rows)
-                if column is None
-                else self.frame[column].take(rows).to_frame()
-            )
+        cells = self.frame if column is None else self.frame[[column]]
+        return self._build_batch(cells.take(rows))
+
+    def _build_batch(self, frame: pd.DataFrame) -> "RawTable":
         return RawTable(self.name, frame, self.delimiter, has_parts=self.has_parts)
 
     def assign_columns(self, builders: Mapping[str, Callable[[slice], Any]]) -> "RawTable":
         """Each builder gives an array of the cells in a range of rows."""
-        if isinstance(self.cells, BatchedFrame):
-            return dataclasses.replace(self, cells=self.cells.assign_columns(builders))
         columns = {name: build(slice(0, len(self))) for name, build in builders.items()}
         return dataclasses.replace(self, cells=self.frame.assign(**columns))
+
+    def add_constant_column(self, name: str, text: str) -> "RawTable":
+        """Returns the table with a column that holds `text` in every row."""
+        cell = pd.array([text], TEXT)
+        return self.assign_columns(
+            {name: lambda rows: cell.take(np.zeros(rows.stop - rows.start, int))}
+        )
+
+    def has_several_values(self, column: str) -> bool:
+        """Whether `column` has two distinct texts. A column of lists or binary data has none."""
+        texts: set[str] = set()
+        for batch in self.iterate_batches(column):
+            if batch.has_scalar_cells(column):
+                texts.update(batch.get_text(column).unique()[:2])
+            if len(texts) > 1:
+                return True
+        return False
+
+    def has_scalar_cells(self, column: str) -> bool:
+        """Whether no cell is a list, a struct, a map, or bytes that are not UTF-8."""
+        batches = self.iterate_batches(column)
+        return all(_describe_non_scalar(batch.frame[column]) is None for batch in batches)
+
+    def require_scalar_cells(self, column: str) -> pd.Series:
+        """Returns the cells of `column`, which must be scalars. Not for a batched table."""
+        cells = self.frame[column]
+        if content := _describe_non_scalar(cells):
+            raise InputError(
+                f"{self.name}, column {column!r} holds {content}, and a cell must be one number, "
+                f"time or text; convert the column, or leave it out with --ignore {column!r}"
+            )
+        return cells
 
     def find_column(self, name: str) -> str | None:
         """The column of that name, in any letter case."""
@@ -122,7 +155,7 @@ class RawTable:
     def get_text(self, column: str) -> pd.Series:
         """A column's cells as trimmed text, blanks being empty. Not for a batched table."""
         if column not in self._texts:
-            cells = self.frame[column]
+            cells = self.require_scalar_cells(column)
             if cells.dtype.kind == "f":
                 cells = cells.convert_dtypes()  # an id of 7.0 is the id 7
             self._texts[column] = cells.astype(TEXT).str.strip(_PADDING).fillna("")
@@ -135,14 +168,19 @@ class RawTable:
         return (self.get_text(column) == "").to_numpy(bool)
 
     def read_categories(self, column: str, known: Sequence[str] = ()) -> pd.Categorical:
-        """A column of names, with sorted categories, formatted as the `known` ones are."""
+        """A column of names, with sorted categories, spelled as the `known` ones are.
+
+        Spellings of one name, such as 7 and 7.0, become one category.
+        """
         cell_codes, cells = self._factorize_column(column)
-        codes, names = pd.factorize(cells, sort=True)
-        given, exact = names.tolist(), set(known)
-        visible_first = sorted(given, key=lambda name: bool(_INVISIBLE.search(name)))
-        canonical = {normalise_name(name): name for name in [*reversed(visible_first), *known]}
-        given = [name if name in exact else canonical[normalise_name(name)] for name in given]
-        merged = pd.Categorical(given)
+        codes, distinct = pd.factorize(cells, sort=True)
+        names = distinct.tolist()
+        known_names = set(known)
+        by_preference = sorted(names, key=_rank_spelling)
+        spellings = {_get_name_key(name): name for name in [*reversed(by_preference), *known]}
+        merged = pd.Categorical(
+            [name if name in known_names else spellings[_get_name_key(name)] for name in names]
+        )
         codes = chunks.take_rows(merged.codes[codes], cell_codes)
         return pd.Categorical.from_codes(codes, merged.categories.astype(object), validate=False)
 
@@ -153,7 +191,7 @@ class RawTable:
 
     def factorize_cells(self, column: str) -> tuple[RowIndices, "RawTable"]:
         """Each cell's index in a table of the column's distinct cells."""
-        cells = (batch.frame[column] for batch in self.iterate_batches(column))
+        cells = (batch.require_scalar_cells(column) for batch in self.iterate_batches(column))
         codes, distinct = chunks.factorize_chunks(cells, len(self))
         return codes, RawTable(self.name, distinct.to_frame(column))
 
@@ -180,8 +218,16 @@ class RawTable:
             self.raise_cell_error(column, faulty, problem)
 
     def raise_cell_error(self, column: str, faulty: RowMask, problem: str) -> NoReturn:
-        first, count = self.take_rows(np.array([faulty.argmax()])), np.count_nonzero(faulty)
-        cell = first.frame[column].iloc[0]
+        """Raises an error that shows the first `faulty` cell, and counts the others."""
+        self._raise_row_error(column, int(faulty.argmax()), int(np.count_nonzero(faulty)), problem)
+
+    def raise_column_error(self, column: str, problem: str) -> NoReturn:
+        """`raise_cell_error`, for a `problem` of every cell."""
+        self._raise_row_error(column, 0, len(self), problem)
+
+    def _raise_row_error(self, column: str, row: int, count: int, problem: str) -> NoReturn:
+        first = self.take_rows(np.array([row]))
+        cell = first.require_scalar_cells(column).iloc[0]
         shown = "a blank" if pd.isna(cell) or not str(cell).strip() else repr(str(cell)[:80])
         others = f" (and {count - 1:,} more)" if count > 1 else ""
         raise InputError(
@@ -196,9 +242,72 @@ class RawTable:
         """The unnamed columns are left out."""
         if rows.all():
             return self
-        is_batched = isinstance(self.cells, BatchedFrame)
-        cells = self.cells.select_rows(rows) if is_batched else self.frame[rows]
-        return dataclasses.replace(self, cells=cells, unnamed=())
+        return dataclasses.replace(self, cells=self._select_cells(rows), unnamed=())
+
+    def _select_cells(self, rows: RowMask) -> Any:
+        return self.frame[rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchedTable(RawTable):
+    """A table that is read a batch at a time. Its methods give arrays that may be file-backed."""
+
+    cells: BatchedFrame
+
+    def get_dtype(self, column: str) -> Any:
+        """Returns the dtype that `column` has in every batch."""
+        return self.cells.dtypes[column]
+
+    def iterate_batches(self, *columns: str) -> Iterator[RawTable]:
+        """Reads each batch, with only the `columns` if any are given."""
+        return map(self._build_batch, self.cells.iterate_frames(columns or None))
+
+    def take_rows(self, rows: np.ndarray, column: str | None = None) -> RawTable:
+        """Reads only the batches that hold `rows`."""
+        return self._build_batch(self.cells.take_rows(rows, None if column is None else [column]))
+
+    def assign_columns(self, builders: Mapping[str, Callable[[slice], Any]]) -> RawTable:
+        """The builders run whenever a batch is read."""
+        return dataclasses.replace(self, cells=self.cells.assign_columns(builders))
+
+    def _select_cells(self, rows: RowMask) -> Any:
+        return self.cells.select_rows(rows)
+
+
+def build_raw_table(name: str, cells: pd.DataFrame | BatchedFrame, **fields: Any) -> RawTable:
+    """Returns the type of table that holds `cells`."""
+    table_type = BatchedTable if isinstance(cells, BatchedFrame) else RawTable
+    return table_type(name, cells, **fields)
+
+
+def _describe_non_scalar(cells: pd.Series) -> str | None:
+    """Describes the first cell that has no text form, if there is one."""
+    if cells.dtype.kind not in "OSV" or isinstance(cells.dtype, pd.StringDtype):
+        return None
+    is_categorical = isinstance(cells.dtype, pd.CategoricalDtype)
+    objects = (cells.cat.categories if is_categorical else cells).astype(object)
+    if pd.api.types.infer_dtype(objects) not in ("mixed", "mixed-integer", "bytes"):
+        return None
+    for cell in objects:
+        if pd.api.types.is_list_like(cell):
+            return f"lists, structs or maps, such as {str(cell)[:40]!r}"
+        if isinstance(cell, bytes) and cell.decode(errors="ignore").encode() != cell:
+            return f"binary data, such as {cell[:16]!r}"
+    return None
+
+
+def _rank_spelling(name: str) -> tuple[bool, bool]:
+    """Of the spellings of one name, the lowest rank is kept."""
+    return bool(_INVISIBLE.search(name)), bool(_FLOAT_SPELLING.fullmatch(name))
+
+
+def _get_name_key(name: str) -> str:
+    """Returns the text that all spellings of `name` share. 007 and 1e3 are not 7 and 1000."""
+    name = normalise_name(name)
+    if not _FLOAT_SPELLING.fullmatch(name):
+        return name
+    number = decimal.Decimal(name.replace(",", "."))
+    return str(int(number)) if number == int(number) else name
 
 
 def is_same_name(cell: str, name: str) -> bool:

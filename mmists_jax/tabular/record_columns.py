@@ -25,9 +25,11 @@ def read_static_values(
     learned: Static | None,
     config: DataConfig,
 ) -> Shaped[np.ndarray, " records"]:
-    """Floats for a column of numbers, and otherwise text."""
+    """Floats for a column of numbers, unless its dtype is categorical, and otherwise text."""
     if learned:
         numeric = learned.categories is None
+    elif column in raw_table.categorical_columns:
+        numeric = False
     else:
         # A few words among many distinct numbers are invalid values, as is a limit such as >89.
         _, distinct = raw_table.factorize_cells(column)

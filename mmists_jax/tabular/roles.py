@@ -1,10 +1,12 @@
 """The role of each column of a user's table."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from mmists_jax.config import DataConfig
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.tabular.raw_table import RawTable
+from mmists_jax.tabular.series_keys import is_id_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +22,10 @@ class Roles:
     unused: list[str]
 
     @staticmethod
-    def from_raw_table(raw_table: RawTable, config: DataConfig) -> "Roles":
+    def from_raw_table(
+        raw_table: RawTable, config: DataConfig, trained_variables: Sequence[str] = ()
+    ) -> "Roles":
+        """A partition key is a variable only if `config` or `trained_variables` names it."""
         time = raw_table.require_column(config.get_column("time"), "--time-column")
         id_column = raw_table.find_role_column(config.id_column, "id")
         variable = raw_table.find_role_column(config.variable_column, "variable")
@@ -30,6 +35,10 @@ class Roles:
         split = split and raw_table.require_column(split, "--split-column")
         taken = {time, id_column, variable, group, split, *statics.values()}
         taken |= {raw_table.require_column(name, "--ignore") for name in config.ignore}
+        declared = (*config.targets, *config.known_future, *config.as_variable, *trained_variables)
+        partition_keys = (
+            raw_table.partition_columns - taken - set(map(raw_table.find_column, declared))
+        )
 
         unit, values = None, []
         if variable or config.value_column:
@@ -37,13 +46,17 @@ class Roles:
             unit = raw_table.find_role_column(config.unit_column, "unit")
             unit = unit or raw_table.find_column("units")
             unit = None if unit in taken else unit
-        rest = [name for name in raw_table.columns if name not in {*taken, *values, unit}]
+        partition_keys -= {*values, unit}
+        taken |= {*values, unit, *partition_keys}
+        rest = [name for name in raw_table.columns if name not in taken]
         values, unused = (values, rest) if values else (sorted(rest), [])
         roles = Roles(id_column, time, variable, values, unit, statics, group, split, unused)
-        roles._check_nothing_is_merged(raw_table, config)
+        roles._check_nothing_is_merged(raw_table, config, partition_keys)
         return roles
 
-    def _check_nothing_is_merged(self, raw_table: RawTable, config: DataConfig) -> None:
+    def _check_nothing_is_merged(
+        self, raw_table: RawTable, config: DataConfig, partition_keys: frozenset[str]
+    ) -> None:
         """An id or variable column under another name would silently merge many series."""
         is_wide = self.variable is None and len(self.values) > 1
         if is_wide and raw_table.find_column("value") in self.values:
@@ -54,19 +67,10 @@ class Roles:
             )
         if self.id is not None:
             return
-        for column in self.unused:
-            if column not in config.targets and _has_several_texts(raw_table, column):
+        for column in (*self.unused, *filter(is_id_name, sorted(partition_keys))):
+            if column not in config.targets and raw_table.has_several_values(column):
                 raise InputError(
                     f"{raw_table.name} has no column 'id', so it would be read as one series; if "
                     f"{column!r} or another tells several apart, name it with --id-column, and "
                     f"otherwise pass --ignore {column!r}"
                 )
-
-
-def _has_several_texts(raw_table: RawTable, column: str) -> bool:
-    texts: set[str] = set()
-    for batch in raw_table.iterate_batches(column):
-        texts.update(batch.get_text(column).unique()[:2])
-        if len(texts) > 1:
-            return True
-    return False

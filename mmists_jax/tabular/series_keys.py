@@ -53,6 +53,11 @@ def check_wide_column(
         )
 
 
+def is_id_name(column: str) -> bool:
+    """Whether `column` is named as ids usually are, such as `stay_id` or `sensor`."""
+    return bool(re.search(_ID_NAME, column))
+
+
 def check_unnamed_columns(
     raw_table: RawTable, time_column: str, variable_column: str | None
 ) -> None:
@@ -114,7 +119,7 @@ def _is_series_key(column: str, time: RowFloats, value: RowFloats) -> bool:
     """Integers named like an id, or whose rows interleave in time as separate series do."""
     if np.ptp(value) == 0 or chunks.is_any_row(lambda values: values % 1, value):
         return False
-    if re.search(_ID_NAME, column):
+    if is_id_name(column):
         return True
     if len(time) > MAX_INTERLEAVED_ROW_COUNT:
         end = np.quantile(time[:: len(time) // 10_000 + 1], MAX_INTERLEAVED_ROW_COUNT / len(time))

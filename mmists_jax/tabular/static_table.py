@@ -17,7 +17,7 @@ log = logging.getLogger("mmists")
 
 
 def join_static_table(
-    raw_table: RawTable, source: Source, config: DataConfig, is_fitted: bool
+    raw_table: RawTable, source: Source, config: DataConfig, is_fitted: bool, is_training: bool
 ) -> tuple[RawTable, DataConfig]:
     """Returns the joined table, and a config in which each new column is static or ignored."""
     id_name = config.get_column("id")
@@ -27,7 +27,7 @@ def join_static_table(
     id_column = statics.require_column(id_name, "--id-column")
     if statics.frame.empty:
         raise InputError(f"{statics.name} has no rows")
-    statics = statics.select_rows(~statics.frame.astype(str).duplicated().to_numpy())
+    statics = statics.select_rows(~statics.frame.astype(object).map(str).duplicated().to_numpy())
     ids = raw_table.read_categories(raw_table.require_column(id_name, "--id-column"))
     owners = pd.Index(read_names(statics, id_column, ids.categories.tolist()).astype(object))
     statics.reject_cells(id_column, owners.duplicated(), "repeats an id, with other values")
@@ -51,30 +51,33 @@ def join_static_table(
             "remove it from one"
         )
     names = [name for name in names if name not in shared]
-    for name in names:
-        is_nested = statics.frame[name].map(pd.api.types.is_list_like).to_numpy(bool)
-        statics.reject_cells(
-            name, is_nested, "is a list, where a static value is one number or name"
-        )
     roles = *config.static, *config.ignore, config.group_column, config.split_column
     named = {statics.find_column(name) for name in roles if name}
-    unnamed = tuple(name for name in names if name not in named)
-    if config.static or is_fitted:
-        config = dataclasses.replace(config, ignore=(*config.ignore, *unnamed))
-    else:
-        config = dataclasses.replace(config, static=unnamed)
-        log.info(
-            f"The static columns are {format_names(unnamed)}; --ignore any that is an outcome."
+    unassigned = tuple(name for name in names if name not in named)
+    if unassigned and is_training and not config.static:
+        raise InputError(
+            f"{statics.name}, column {format_names(unassigned)} is constant within each id, so it "
+            "may be an outcome that leaks the future; name the columns that are known from the "
+            "start with --static, which leaves out the others, or pass --ignore for each"
         )
+    config = dataclasses.replace(config, ignore=(*config.ignore, *unassigned))
     static_names = {statics.find_column(name) for name in config.static}
+    number_columns = static_names - statics.categorical_columns
 
     def take_cells(cells: pd.Series, rows: slice) -> pd.api.extensions.ExtensionArray:
         return cells.array.take(row[ids.codes[rows]], allow_fill=True)
 
     builders = {}
     for name in names:
-        numbers = convert_decimals(statics, name, config) if name in static_names else None
+        numbers = convert_decimals(statics, name, config) if name in number_columns else None
         cells = statics.frame[name] if numbers is None else pd.Series(numbers)
-        builders[name] = functools.partial(take_cells, cells.convert_dtypes())
-    name = f"{raw_table.name}, joined with {statics.name}"
-    return dataclasses.replace(raw_table.assign_columns(builders), name=name), config
+        if statics.has_scalar_cells(name):
+            cells = cells.convert_dtypes()
+        builders[name] = functools.partial(take_cells, cells)
+    joined = dataclasses.replace(
+        raw_table.assign_columns(builders),
+        name=f"{raw_table.name}, joined with {statics.name}",
+        categorical_columns=raw_table.categorical_columns
+        | (statics.categorical_columns & {*names}),
+    )
+    return joined, config

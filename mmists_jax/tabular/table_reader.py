@@ -1,6 +1,7 @@
 """A user's long or wide table as a `Table`."""
 
 import dataclasses
+import datetime
 import logging
 
 import numpy as np
@@ -52,7 +53,9 @@ def read_table(
     """A table that no trained model describes: one to train on, or to forecast zero-shot."""
     raw_table = read_parts(source, config, [notes, static_table], is_training)
     if static_table is not None:
-        raw_table, config = join_static_table(raw_table, static_table, config, is_fitted=False)
+        raw_table, config = join_static_table(
+            raw_table, static_table, config, is_fitted=False, is_training=is_training
+        )
     return _convert_raw_table(raw_table, notes, config, None, is_training=is_training)
 
 
@@ -68,7 +71,9 @@ def read_for_task(
     raw_table = read_parts(source, config, [notes, static_table], is_training=False)
     config = dataclasses.replace(config, static=tuple(static.name for static in task.statics))
     if static_table is not None:
-        raw_table, config = join_static_table(raw_table, static_table, config, is_fitted=True)
+        raw_table, config = join_static_table(
+            raw_table, static_table, config, is_fitted=True, is_training=False
+        )
     for name in config.static:
         raw_table.require_column(name, "--static or --static-table")
     # Ignored columns may be gone, and a table that is not split ignores its group column.
@@ -101,7 +106,7 @@ def _convert_raw_table(
     keep_repeats: bool = False,
     is_training: bool = False,
 ) -> Table:
-    roles = Roles.from_raw_table(raw_table, config)
+    roles = Roles.from_raw_table(raw_table, config, task.variables if task else ())
     if roles.unused:
         unused = format_names(roles.unused)
         log.info(f"Not using the columns {unused}; --static takes facts about an id.")
@@ -170,7 +175,7 @@ def _convert_raw_table(
     groups = read_groups(raw_table, roles.group, ids) if roles.group else None
     starts = read_split_starts(raw_table, roles.split, ids, times.values) if roles.split else None
     labels = None if roles.id is None else read_labels(raw_table, roles.id, latest)
-    zones = times.get_zones(latest)
+    zones = _find_record_zones(raw_table, times, latest)
     table = dataclasses.replace(table, clock=times.clock, zones=zones, units=units, labels=labels)
     table = dataclasses.replace(table, statics=statics, groups=groups, split_starts=starts)
     table = dataclasses.replace(table, known_future=config.known_future)
@@ -218,6 +223,17 @@ def _find_latest_rows(ids: pd.Categorical, time: RowFloats) -> Int[np.ndarray, "
     return chunks.find_first_rows(ids.codes, record_count, is_last)
 
 
+def _find_record_zones(
+    raw_table: RawTable, times: Times, latest_rows: Int[np.ndarray, " records"]
+) -> list[datetime.tzinfo] | None:
+    """The zone of each record's latest row. A part's zone has clock changes, and an offset none."""
+    zones = times.get_zones(latest_rows)
+    if zones is None or not raw_table.part_zones:
+        return zones
+    part_names = raw_table.take_rows(latest_rows).frame.index.get_level_values(0)
+    return list(map(raw_table.part_zones.get, part_names, zones))
+
+
 def _warn_of_case_variants(names: pd.Index, kind: str) -> None:
     folded = names.map(fold_name)
     if folded.has_duplicates:
@@ -244,7 +260,8 @@ def _melt_columns(
                     column,
                     bad,
                     f"is text, in a table read as wide; leave the column out with --ignore "
-                    f"{column!r}, or give it a role: --static, --id-column or --variable-column",
+                    f"{column!r}, or give it a role: --static, --id-column or --variable-column; "
+                    "for categories that change over time, make one column of 0 and 1 for each",
                 )
             value = parse_values(raw_table, column, mark, config)
         for part in chunks.iterate_slices(len(value)):

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import re
 import warnings
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,7 @@ _NUMERIC_DATE = r"^(\d\d?)([./-]) ?(\d\d?)[./-] ?(\d{4}|\d\d)\b,?(.*)$"
 _WEEKDAY = r"(?i)^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? *"
 _OPEN_ORDER = r"[^\d./:-]\d\d?[./-] ?\d\d?[./-] ?\d\d"
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_MONTH_NAME = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _MIN_MATCH_FRACTION = 0.9
 # As in 202453, 20244, 2024366 and 2024.12: a factor, the year's divisor, and the last index.
 _YEAR_CODES = [
@@ -49,6 +50,12 @@ _EPOCH_RANGES = [(18e3, 73e3, "an Excel serial date", "d")] + [
 _HAS_DATE = (
     r"(?i)^\d{4}[-/.]\d|^\d{8}[T ]"
     r"|[a-z]{3}.*\b\d{4}\b|\b\d{4}\b.*[a-z]{3}|^\d\d?[ -][a-z]{3,}[ -]\d\d\b"
+)
+# Text in the form of a date. If it does not parse, one of its fields is out of range.
+_DATE_FORM = (
+    r"(?i)(?:\d{4}[./-]\d\d?[./-]\d\d?|\d\d?[./-]\d\d?[./-](?:\d{4}|\d\d)|\d{8}(?:\d\d){0,3}"
+    rf"|\d\d?[ -]{_MONTH_NAME}[ -]\d{{4}}|{_MONTH_NAME} \d\d?,? \d{{4}})"
+    r"(?:[T ]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?(?:Z|[+-]\d\d:?\d\d)?)?"
 )
 
 
@@ -85,24 +92,37 @@ def parse_times(raw_table: RawTable, column: str, mark: str, config: DataConfig)
         times = Times(numbers, "number") if seconds is None else Times(seconds, "naive")
     else:
         times = _parse_dates(raw_table, column, config)
-    order = f", in the order {config.date_order}" if config.date_order else ""
-    problem = f"is not a time like the column's others ({CLOCKS[times.clock]}{order})"
-    remedy = "correct it, or pass --bad-values drop if it is blank"
-    raw_table.reject_cells(
-        column, chunks.map_chunks(np.isnan, times.values), f"{problem}; {remedy}"
-    )
+    is_invalid = chunks.map_chunks(np.isnan, times.values)
+    if is_invalid.any():
+        text = raw_table.take_rows(np.array([is_invalid.argmax()]), column).get_text(column).iloc[0]
+        raw_table.raise_cell_error(column, is_invalid, _describe_invalid_time(text, times, config))
     return times
+
+
+def _describe_invalid_time(text: str, times: Times, config: DataConfig) -> str:
+    order = f", in the order {config.date_order}" if config.date_order else ""
+    # Digits alone are a date only in a column of such dates.
+    may_be_date = times.clock != "number" and (config.date_order == "ymd" or not text.isdigit())
+    if may_be_date and re.fullmatch(_DATE_FORM, text):
+        if not order and re.match(_NUMERIC_DATE, text):
+            order = ", in the order of the column's other dates"
+        return f"is an impossible date: a field is out of range{order}; correct it"
+    problem = f"is not a time like the column's others ({CLOCKS[times.clock]}{order})"
+    return f"{problem}; correct it, or pass --bad-values drop if it is blank"
 
 
 def _read_timestamps(raw_table: RawTable, column: str) -> Times | None:
     """Timestamps, periods and plain ISO dates, the typical cases, are quick. None for any other."""
-    seconds, zone = ArrayBuilder(), None
+    seconds = ArrayBuilder()
+    zones = set()
     for batch in raw_table.iterate_batches(column):
         cells = batch.frame[column]
         if isinstance(cells.dtype, pd.PeriodDtype):
             cells = cells.dt.start_time
         elif len(cells) and isinstance(cells.iloc[0], pd.Period):  # as objects or categories
             cells = pd.to_datetime(pd.Series([getattr(cell, "start_time", None) for cell in cells]))
+        elif len(cells) and cells.dtype.kind == "O" and getattr(cells.iloc[0], "tzinfo", None):
+            cells = cells.astype(object).infer_objects()  # as text, they would lose their zone
         if cells.dtype.kind == "O":
             with contextlib.suppress(pa.ArrowInvalid):
                 cells = pa.array(batch.get_text(column)).cast(pa.timestamp("us")).to_pandas()
@@ -110,7 +130,10 @@ def _read_timestamps(raw_table: RawTable, column: str) -> Times | None:
             return None
         timestamps = pd.DatetimeIndex(cells)
         seconds.append(to_seconds(timestamps))
-        zone = timestamps.tz
+        zones.add(timestamps.tz)
+    if len(zones) > 1:
+        return None
+    zone = zones.pop()
     return Times(seconds.build_array(), "naive" if zone is None else "zoned", zone)
 
 
@@ -119,29 +142,24 @@ def reject_dates_as_counts(
 ) -> None:
     """As counts, dates in digits would leave a gap at each month's end."""
     sample = numbers[:: max(1, len(numbers) // 10_000)]
-
-    def reject_column(problem: str) -> NoReturn:
-        everywhere = chunks.map_chunks(lambda chunk: np.ones(len(chunk), bool), numbers)
-        raw_table.raise_cell_error(column, everywhere, problem)
-
     if _parse_compact_dates(sample) is not None:
         problem = "looks like a date, not a count; pass --date-order ymd to read it as one"
-        reject_column(problem)
+        raw_table.raise_column_error(column, problem)
     for factor, divisor, last, period in _YEAR_CODES:
         year, index = np.divmod(np.round(sample * factor, 6), divisor)
         is_code = (year >= 1800) & (year < 2200) & np.isin(index, np.arange(1, last + 1))
         if is_code.all() and np.ptp(year) > 0 and len(np.unique(index)) > last // 4 + 1:
             problem = f"looks like a year and a {period}; write the date of each {period}"
-            reject_column(problem)
+            raw_table.raise_column_error(column, problem)
     if config.time_unit is None and re.search(r"(?i)[a-z]\s*$", config.history or ""):
         for low, high, kind, unit in _EPOCH_RANGES:
             if low <= sample.min() and sample.max() <= high:
                 problem = f"is a plain number, and looks like {kind}"
                 remedy = f"pass --time-unit {unit} to give lengths of time with units"
-                reject_column(f"{problem}; {remedy}")
+                raw_table.raise_column_error(column, f"{problem}; {remedy}")
     if config.date_order and numbers.min() >= 10_000:  # 010124 is the smallest of such dates
         problem = "is not a date like 20240131 or 31/01/2024; for a count, leave out --date-order"
-        reject_column(problem)
+        raw_table.raise_column_error(column, problem)
 
 
 def _parse_compact_dates(numbers: RowFloats) -> RowFloats | None:
@@ -285,20 +303,24 @@ def _resolve_date_order(
     year_leads = (separator == "-").all() or config.date_order == "ymd" or a.nunique() < c.nunique()
     if year_leads and (c.str.len() == 2).all():
         orders["ymd"] = a, b, c
-    readings, misfits = {}, {}
+    readings, parse_failures = {}, {}
     for order, (year, month, day) in orders.items():
         century = np.where(year.str.len() == 4, "", np.where(year < "69", "20", "19"))
         dates = century + year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
         readings[order] = dates
-        misfits[order] = pd.to_datetime(dates, format="%Y-%m-%d", errors="coerce").isna().sum()
-    fitting = [order for order in orders if misfits[order] == min(misfits.values())]
+        parse_failures[order] = (
+            pd.to_datetime(dates, format="%Y-%m-%d", errors="coerce").isna().sum()
+        )
+    fitting = [order for order in orders if parse_failures[order] == min(parse_failures.values())]
     chosen = config.date_order if config.date_order in orders else fitting[0]
-    doubtful = np.zeros(len(text), bool)
-    doubtful[numeric] = np.any([readings[order] != readings[chosen] for order in fitting], axis=0)
+    is_ambiguous = np.zeros(len(text), bool)
+    is_ambiguous[numeric] = np.any(
+        [readings[order] != readings[chosen] for order in fitting], axis=0
+    )
     if chosen != config.date_order:
         options = " or ".join(f"--date-order {order}" for order in fitting)
         problem = f"can be read in more than one order; pass {options}"
-        raw_table.reject_cells(column, chunks.take_rows(doubtful, codes), problem)
+        raw_table.reject_cells(column, chunks.take_rows(is_ambiguous, codes), problem)
     # An impossible date must not reach the general parser, which would swap its day and month.
     possible = pd.to_datetime(readings[chosen], format="%Y-%m-%d", errors="coerce").notna()
     return text.mask(numeric, (readings[chosen] + rest).where(possible, ""))

@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from mmists_jax.errors import InputError, format_count
 from mmists_jax.filesystem import write_atomically
-from mmists_jax.tabular.files import PARQUET, UNSUPPORTED
+from mmists_jax.tabular.files import ARROW, PARQUET, SPREADSHEETS
 
 log = logging.getLogger("mmists")
 
@@ -25,7 +25,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
 
 
 def check_output_type(path: Path) -> None:
-    if path.suffix.lower() in UNSUPPORTED:
+    if path.suffix.lower() in (*SPREADSHEETS, *ARROW, ".zip"):
         raise InputError(f"{path} must be a .csv or .parquet file")
 
 

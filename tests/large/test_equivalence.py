@@ -97,7 +97,7 @@ def test_static_table_joins_every_batch(rows, tmp_path, compare_outcomes):
     pd.DataFrame({"id": np.arange(9) * 7, "age": "1,5", "sex": "f"}).to_csv(
         tmp_path / "static.csv", sep=";", index=False
     )
-    options = WINDOWS | {"static_table": str(tmp_path / "static.csv")}
+    options = WINDOWS | {"static_table": str(tmp_path / "static.csv"), "static": ("age", "sex")}
     assert '"name":"age"' in compare_outcomes(rows, options)["task"]
 
 

@@ -1,5 +1,7 @@
 """A table in several files, or with a static table, reads as the joined file does."""
 
+import logging
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,18 +9,17 @@ import pytest
 from mmists_jax import InputError
 from mmists_jax.config import DataConfig
 from mmists_jax.paths import check_not_input
+from mmists_jax.tabular.files import read_raw_table
+from mmists_jax.tabular.origins import read_keys
 from mmists_jax.tabular.table_reader import read_table
 from tests.support.tables import HOURS, build_frame, build_ids
+from tests.tabular.contents import read_contents
 
 IDS = build_ids(4)
 TABLE = build_frame(IDS, HOURS[:9])
+WIDE = TABLE.drop(columns="variable").rename(columns={"value": "load"})
 STATICS = pd.DataFrame({"id": IDS, "weight": [70.5, 81.25, np.nan, 64], "ward": list("abab")})
-
-
-def read_contents(source, static_table=None, **options):
-    table = read_table(source, None, DataConfig(**options), static_table=static_table)
-    rows = [column.tolist() for column in vars(table.observations).values()]
-    return table.ids, table.variables, rows, str(sorted(table.statics.items()))
+STATIC_NAMES = ("weight", "ward")
 
 
 @pytest.fixture
@@ -45,7 +46,8 @@ def test_directory_skips_other_files_and_reads_partitions(tmp_path):
     for name in ("README.md", "_SUCCESS", ".~lock.a.csv"):
         (tmp_path / name).write_text("not a table")
     STATICS.to_csv(tmp_path / "statics.csv", index=False)
-    assert read_contents(tmp_path, tmp_path / "statics.csv") == read_contents(TABLE, STATICS)
+    expected = read_contents(TABLE, STATICS, static=STATIC_NAMES)
+    assert read_contents(tmp_path, tmp_path / "statics.csv", static=STATIC_NAMES) == expected
     with pytest.raises(InputError, match=r"statics\.csv has none"):
         read_contents(tmp_path)
     with pytest.raises(InputError, match="is also an input"):
@@ -67,7 +69,7 @@ def test_error_names_file_and_row(directory):
         file.write("2025-05-06 00:00:00,load,high\n")
     with pytest.raises(InputError, match=f"row 11 of .*{IDS[2]}.csv: 'high'"):
         read_contents(directory, id_from_file_name=True)
-    with pytest.raises(InputError, match="names no CSV or Parquet file"):
+    with pytest.raises(InputError, match="matches no CSV, Parquet or Arrow file"):
         read_contents(directory / "*.parquet")
 
 
@@ -76,8 +78,8 @@ def test_static_table_matches_joined_file(tmp_path, dialect):
     pd.concat([STATICS[::-1], STATICS[:1]]).to_csv(tmp_path / "statics.csv", **dialect)
     TABLE.to_csv(tmp_path / "table.csv", index=False)
     sources, joined = (tmp_path / "table.csv", tmp_path / "statics.csv"), TABLE.merge(STATICS)
-    assert read_contents(*sources) == read_contents(joined, static=("weight", "ward"))
-    assert read_contents(*sources, static=("ward",)) == read_contents(joined, static=("ward",))
+    for names in (STATIC_NAMES, ("ward",)):
+        assert read_contents(*sources, static=names) == read_contents(joined, static=names)
 
 
 @pytest.mark.parametrize(
@@ -92,3 +94,149 @@ def test_static_table_matches_joined_file(tmp_path, dialect):
 def test_static_table_rejects_ambiguity(statics, message):
     with pytest.raises(InputError, match=message):
         read_contents(TABLE, statics)
+
+
+@pytest.mark.parametrize("outcome", [[0, 1, 1, 0], ["home", "died", "home", "home"]])
+def test_static_table_column_needs_role(outcome):
+    statics = STATICS.assign(discharge=outcome)
+    with pytest.raises(InputError, match=r"'discharge' is constant within each id.*--static"):
+        read_contents(TABLE, statics, ignore=STATIC_NAMES)
+    expected = read_contents(TABLE, STATICS, static=STATIC_NAMES)
+    assert read_contents(TABLE, statics, static=STATIC_NAMES) == expected
+    zero_shot = read_table(TABLE, None, DataConfig(), is_training=False, static_table=statics)
+    assert not zero_shot.statics
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**", "**/*", "**/*.csv"])
+def test_directory_follows_symlinks_once_and_skips_non_data(tmp_path, pattern):
+    root = tmp_path / "_data"
+    for name in ("_data/_temporary/0", "_data/early", "_data/run", "archive"):
+        (tmp_path / name).mkdir(parents=True)
+    TABLE[:10].to_csv(root / "early" / "a.csv", index=False)
+    TABLE[10:].to_csv(tmp_path / "archive" / "b.csv", index=False)
+    for name in ("sibling.csv", "_data/_temporary/0/a.csv", "_data/run/forecasts.csv"):
+        TABLE.to_csv(tmp_path / name, index=False)
+    for name in ("_SUCCESS", "README.txt", "LICENSE", "plot.png", "a.csv~", "run/run.json"):
+        (root / name).write_text("not a table")
+    links = {"late": "../archive", "alias": "early", "self": ".", "up": "..", "early/up": ".."}
+    for name, target in (links | {"latest.csv": "early/a.csv"}).items():
+        (root / name).symlink_to(target)
+    assert read_contents(root / pattern, duplicates="sum") == read_contents(TABLE)
+
+
+@pytest.mark.parametrize("name", ["b.xlsx", "b.jsonl", "b.csv.bak", "b.dat", "b.csv.7z"])
+@pytest.mark.parametrize("pattern", ["", "*"])
+def test_directory_names_file_of_unknown_type(tmp_path, name, pattern):
+    TABLE.to_csv(tmp_path / "a.csv", index=False)
+    (tmp_path / name).write_text("id,time,variable,value\n")
+    with pytest.raises(InputError, match=f"{name}.*glob"):
+        read_contents(tmp_path / pattern)
+    assert read_contents(tmp_path / "*.csv") == read_contents(TABLE)
+
+
+def test_directory_names_hidden_table_and_broken_symlink(tmp_path, caplog):
+    for name in ("a.csv", "_b.csv"):
+        TABLE.to_csv(tmp_path / name, index=False)
+    assert read_contents(tmp_path, duplicates="sum") == read_contents(TABLE)
+    assert "_b.csv" in caplog.text
+    for target in ("missing.csv", "c.csv"):
+        (tmp_path / "c.csv").symlink_to(target)
+        with pytest.raises(InputError, match=r"c\.csv does not exist"):
+            read_contents(tmp_path)
+        (tmp_path / "c.csv").unlink()
+
+
+@pytest.mark.parametrize("key", ["shard", "_batch", "region code"])
+@pytest.mark.parametrize("table", [TABLE, WIDE, WIDE[:9].drop(columns="id")])
+@pytest.mark.parametrize("stores_key", [False, True])
+def test_partition_key_is_not_variable(tmp_path, caplog, table, key, stores_key):
+    for value, part in table.groupby(table["time"].dt.hour // 3):
+        (tmp_path / f"{key}={value}").mkdir()
+        part = part.assign(**{key: value}) if stores_key else part
+        part.to_parquet(tmp_path / f"{key}={value}" / "0.parquet", index=False)
+    caplog.set_level(logging.INFO, "mmists")
+    for source in (tmp_path, tmp_path / "*" / "*.parquet", sorted(tmp_path.iterdir())):
+        assert read_contents(source) == read_contents(table)
+    assert not caplog.text
+
+
+def test_partition_key_takes_declared_role(tmp_path):
+    table = WIDE.assign(dose=WIDE["time"].dt.hour // 3, floor=WIDE["id"].str[-1])
+    table.to_parquet(tmp_path, partition_cols=["floor", "dose"])
+    options = {"known_future": ("dose",), "static": ("floor",)}
+    assert read_contents(tmp_path, **options) == read_contents(table, **options)
+
+
+def test_listed_partitions_keep_their_ids(tmp_path):
+    root = tmp_path / "load=high" / "data"
+    WIDE.to_parquet(root, partition_cols=["id"])
+    for source in (sorted(root.iterdir()), sorted(root.glob("*/*"))):
+        assert read_contents(source) == read_contents(WIDE)
+    assert read_contents(root / f"id={IDS[0]}") == read_contents(WIDE[:9])
+
+
+@pytest.mark.parametrize(("key", "shift"), [("town", 0), ("sensor", 9)])
+def test_partition_key_that_separates_series_is_named(tmp_path, key, shift):
+    times = WIDE["time"] + pd.to_timedelta(WIDE.index // 9 * shift, "h")
+    WIDE.assign(time=times).rename(columns={"id": key}).to_parquet(tmp_path, partition_cols=[key])
+    with pytest.raises(InputError, match=f"'{key}'.*--id-column"):
+        read_contents(tmp_path)
+
+
+@pytest.mark.parametrize("spelling", ["200000.0", "200000.00", "200000,0", "2e+05"])
+def test_float_spelling_of_id_matches_integer(tmp_path, spelling):
+    table = WIDE[:9].assign(id=200_000)
+    table[:4].assign(id=spelling).to_csv(tmp_path / "a.csv", index=False)
+    table[4:].to_parquet(tmp_path / "b.parquet")
+    assert read_contents(tmp_path) == read_contents(table)
+
+    for main_id, other_id in ((spelling, 200_000), (200_000, spelling)):
+        notes = pd.DataFrame({"id": [other_id], "time": HOURS[1], "text": "awake"})
+        statics = pd.DataFrame({"id": [other_id], "age": 61})
+        config = DataConfig(static=("age",))
+        actual = read_table(table.assign(id=main_id), notes, config, static_table=statics)
+        assert actual.ids == (str(main_id),)
+        assert actual.notes.record.tolist() == [0]
+        assert actual.statics["age"].tolist() == [61]
+        queries = read_raw_table(notes, config)
+        assert read_keys(queries, actual, config)[0].ids == actual.ids
+
+
+def test_other_numeric_spellings_stay_distinct():
+    ids = ["1", "01", "01.0", "1.000", "1.1", "1.10", "1e3", "1000", "1.5e+00"]
+    assert read_contents(build_frame(ids, HOURS[:2]))[0] == tuple(sorted(ids))
+
+
+@pytest.mark.parametrize(
+    "convert_times",
+    [
+        lambda times: times.dt.as_unit("ms"),
+        lambda times: times.dt.as_unit("ns"),
+        lambda times: times.convert_dtypes(dtype_backend="pyarrow"),
+        lambda times: times.astype("category"),
+        lambda times: times.astype(object),
+        lambda times: times.astype(str),
+        lambda times: times.dt.tz_convert("UTC"),
+    ],
+)
+def test_parts_with_other_timestamp_dtypes_keep_zone(convert_times):
+    table = TABLE.assign(time=TABLE["time"].dt.as_unit("us").dt.tz_localize("America/Denver"))
+    early = table[table.index % 9 < 4]
+    parts = [early.assign(time=convert_times(early["time"])), table.drop(early.index)]
+    assert read_contents(parts) == read_contents(table)
+    assert set(map(str, read_table(parts, None, DataConfig()).zones)) == {"America/Denver"}
+
+
+@pytest.mark.parametrize("dtype", ["category", object])
+def test_boxed_timestamps_keep_zone(dtype):
+    times = TABLE["time"].dt.tz_localize("America/Denver").astype(dtype)
+    zones = read_table(TABLE.assign(time=times), None, DataConfig()).zones
+    assert set(map(str, zones)) == {"America/Denver"}
+
+
+def test_each_id_keeps_zone_of_its_part():
+    zones = ["Australia/Sydney", "Europe/Lisbon"]
+    parts = [build_frame([zone], HOURS.tz_localize(zone)) for zone in zones]
+    assert list(map(str, read_table(parts, None, DataConfig()).zones)) == zones
+    with pytest.raises(InputError, match="with and without a zone"):
+        read_contents([*parts, TABLE])

@@ -199,7 +199,14 @@ def test_read_table_error_names_option(read, text, message, options):
     ("text", "message"),
     [
         ("time,x\n2024-01-01 10:00Z,1\n2024-01-01 11:00,2\n", "with and without a zone"),
-        ("time,x\n13/01/2024,1\n14/01/2024,1\n01/15/2024,2\n", "row 4: '01/15/2024' is not a time"),
+        (
+            "time,x\n13/01/2024,1\n14/01/2024,1\n01/15/2024,2\n",
+            "row 4: '01/15/2024' is an impossible",
+        ),
+        ("time,x\n2023-02-28,1\n2023-02-29,2\n", "row 3: '2023-02-29' is an impossible date"),
+        ("time,x\n30 Apr 2024,1\n31 Apr 2024,2\n", "'31 Apr 2024' is an impossible date"),
+        ("time,x\n2024-01-01T10:00Z,1\n2024-01-01T25:00Z,2\n", "is an impossible date"),
+        ("time,x\n1,1\n2,1\n2024-01-05,2\n", "'2024-01-05' is not a time like"),
         ("time,x\non Sun 11/02/2024,1\n", "is not a time"),
         ("time,x\n10:30,1\n", "'10:30' is not a time"),
         ("time,x\n2024-01-01 10:00 CST,1\n", "is not a time"),
@@ -267,7 +274,7 @@ def test_compact_dates_reject_invalid_day(read):
     days = "time,x\n" + "".join(f"202401{day},1\n" for day in range(10, 33))
     with pytest.raises(InputError, match="looks like a date"):
         read(days)
-    with pytest.raises(InputError, match="row 24: '20240132' is not a time"):
+    with pytest.raises(InputError, match="row 24: '20240132' is an impossible date"):
         read(days, date_order="ymd")
 
 
