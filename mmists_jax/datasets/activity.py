@@ -19,6 +19,7 @@ VARIABLES = [f"{part}_{axis}" for part in TAGS.values() for axis in AXES]
 
 
 def read_files(files: list[Path]) -> Table:
+    """Reads the published file, with one record for each sequence."""
     columns = ["sequence", "tag", "ticks", "date", *AXES, "activity"]
     rows = pd.read_csv(files[0], names=columns, dtype={"ticks": np.int64})
     # The protocol rounds ticks to float64 first, which moves some times by a millisecond.

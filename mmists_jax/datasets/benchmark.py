@@ -18,6 +18,8 @@ WindowBuilder = Callable[[Table, Observations, float, float, float | None], Samp
 
 @dataclasses.dataclass(frozen=True)
 class Benchmark:
+    """How to download, find, read, window, split and score one public data set."""
+
     url: str  # where it is published
     files: dict[str, str | None]  # each file under `url`, with its SHA-256 if known
     find: Callable[[Path], list[Path]]  # its files in a directory, archived or extracted
@@ -35,11 +37,12 @@ class Benchmark:
 
 
 def iterate_archive_members(
-    file: Path, expected: Callable[[PurePath], bool]
+    file: Path, is_selected: Callable[[PurePath], bool]
 ) -> Iterator[tuple[PurePath, bytes]]:
+    """Yields the path and content of each file in a tar archive that `is_selected` accepts."""
     # Members are read in memory and never extracted, so an archive cannot write files.
     with tarfile.open(file) as archive:
         for member in archive:
             path = PurePath(member.name)
-            if expected(path) and member.isfile() and (content := archive.extractfile(member)):
+            if is_selected(path) and member.isfile() and (content := archive.extractfile(member)):
                 yield path, content.read()

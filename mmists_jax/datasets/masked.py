@@ -9,12 +9,12 @@ from jaxtyping import Float
 
 from mmists_jax.data.table import Table, build_table
 
-CHUNK_ROWS = 50_000  # most cells are masked, so the file is far larger than its observations
+CHUNK_ROW_COUNT = 50_000  # most cells are masked, so the file is far larger than its observations
 
 Times = Float[np.ndarray, " rows"]
 
 
-def read_masked_table(file: Path, converted: Callable[[Times], Times]) -> Table:
+def read_masked_table(file: Path, convert_times: Callable[[Times], Times]) -> Table:
     """Records are ordered by ID, and variables are the Value columns in the file's order."""
     header = pd.read_csv(file, nrows=0).columns
     values = [column for column in header if column.startswith("Value")]
@@ -24,13 +24,14 @@ def read_masked_table(file: Path, converted: Callable[[Times], Times]) -> Table:
 
     parts = []
     columns = ["ID", "Time", *values, *masks]
-    with pd.read_csv(file, usecols=columns, dtype=np.float64, chunksize=CHUNK_ROWS) as chunks:
+    with pd.read_csv(file, usecols=columns, dtype=np.float64, chunksize=CHUNK_ROW_COUNT) as chunks:
         for chunk in chunks:
             mask = chunk[masks].to_numpy()
             if not np.isin(mask, (0, 1)).all():
                 raise ValueError("a Mask is neither 0 nor 1")
             row, variable = np.nonzero(mask)
-            keys, value = chunk[["ID", "Time"]].to_numpy(), chunk[values].to_numpy()
+            keys = chunk[["ID", "Time"]].to_numpy()
+            value = chunk[values].to_numpy()
             parts.append(np.column_stack([keys[row], variable, value[row, variable]]))
     rows = np.concatenate(parts)
     if not len(rows) or not np.isfinite(rows).all():
@@ -39,4 +40,4 @@ def read_masked_table(file: Path, converted: Callable[[Times], Times]) -> Table:
         )
     ids = pd.Categorical(rows[:, 0].astype(np.int64)).rename_categories(str)
     variables = pd.Categorical.from_codes(rows[:, 2].astype(int), pd.Index(values))
-    return build_table(ids, converted(rows[:, 1]), variables, rows[:, 3])
+    return build_table(ids, convert_times(rows[:, 1]), variables, rows[:, 3])

@@ -27,6 +27,7 @@ VARIABLES = [
 
 
 def find_files(directory: Path) -> list[Path]:
+    """Returns the stays' files, and each set's archive or else its extracted files."""
     files = sorted(directory.glob("[0-9]*.txt"))
     for name in SETS:
         archives = sorted(directory.glob(f"{name}.tar*"))
@@ -35,6 +36,7 @@ def find_files(directory: Path) -> list[Path]:
 
 
 def read_files(files: list[Path]) -> Table:
+    """Reads all the stays, in order of their ids. Raises `ValueError` on a subset."""
     stays = dict(sorted(_iterate_stays(files)))
     # The protocol's split is a permutation of all stays, so a subset has another test split.
     if len(stays) != STAY_COUNT:
@@ -55,7 +57,8 @@ def read_files(files: list[Path]) -> Table:
     rows["record"] = np.repeat(np.arange(len(bodies)), [body.count(b"\n") for body in bodies])
     rows = rows[rows["variable"].notna() & (rows["variable"] != "RecordID")]
 
-    clock, names = rows["time"].cat, rows["variable"].cat.remove_unused_categories().cat
+    clock = rows["time"].cat
+    names = rows["variable"].cat.remove_unused_categories().cat
     hours = np.array([int(h) + int(m) / 60 for h, m in clock.categories.str.split(":")])
     variable = get_variable_indices(names.categories.tolist(), VARIABLES)[names.codes]
     ids = pd.Categorical.from_codes(rows["record"].to_numpy(), pd.Index(list(stays)))

@@ -44,6 +44,7 @@ def read_benchmark(name: str, path: Path | None) -> Table:
 
 
 def is_scored_in_ranges(name: str | None) -> bool:
+    """Whether the benchmark `name` measures errors as fractions of each variable's range."""
     return name is not None and BENCHMARKS[name].scored_in == "ranges"
 
 

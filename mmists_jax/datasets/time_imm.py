@@ -23,11 +23,14 @@ SETS = {
     "CESNET": "1D", "ClusterTrace": "1h", "EPA-Air": "1D", "FNSPID": "1D", "GDELT": "1D",
     "RepoHealth": "1D",
 }  # fmt: skip
-SERIES, TEXTS, ARCHIVE = "time_series.csv", "text.csv", "time-imm.tar.gz"
+SERIES = "time_series.csv"
+TEXTS = "text.csv"
+ARCHIVE = "time-imm.tar.gz"
 
 
 def find_files(name: str, directory: Path) -> list[Path]:
-    directory_patterns = [f"{above}{name}/processed" for above in ("", "*/", "*/*/")]
+    """Returns the series and text files of the set `name`, or else the published archive."""
+    directory_patterns = [f"{prefix}{name}/processed" for prefix in ("", "*/", "*/*/")]
     if not {directory.resolve().name, directory.resolve().parent.name} & (SETS.keys() - {name}):
         directory_patterns = ["processed", ".", *directory_patterns]
     for pattern in directory_patterns:
@@ -38,6 +41,7 @@ def find_files(name: str, directory: Path) -> list[Path]:
 
 
 def read_files(name: str, files: list[Path]) -> Table:
+    """Reads the set `name`, with one record for each entity."""
     entities: dict[str, dict[str, pd.DataFrame]] = collections.defaultdict(dict)
     for path, content in _read_contents(name, files):
         entities[path.parent.name][path.name] = _parse_dated_rows(path, content)
@@ -48,7 +52,10 @@ def read_files(name: str, files: list[Path]) -> Table:
     variables = list(dict.fromkeys(column for i in ids for column in entities[i][SERIES]))
     unit = pd.Timedelta(SETS[name])
 
-    observations, notes, deviations, ends = [], [], [], []
+    observations = []
+    notes = []
+    deviations = []
+    ends = []
     for record, entity in enumerate(ids):
         series = entities[entity][SERIES].reindex(columns=variables).astype(np.float64)
         if series.empty or np.isinf(series.to_numpy()).any():
@@ -68,9 +75,9 @@ def read_files(name: str, files: list[Path]) -> Table:
         texts = entities[entity].get(TEXTS, series.iloc[:0, :1]).dropna()
         if texts.shape[1] != 1:
             raise ValueError(f"{entity}/{TEXTS} must have exactly one column of text")
-        written = ((texts.index - start) / unit).to_numpy(np.float64)
+        note_time = ((texts.index - start) / unit).to_numpy(np.float64)
         text = texts.iloc[:, 0].astype(str).to_numpy(object)
-        notes.append((np.full(len(texts), record), written, text))
+        notes.append((np.full(len(texts), record), note_time, text))
     return Table(
         tuple(ids),
         tuple(variables),

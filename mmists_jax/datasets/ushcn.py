@@ -10,10 +10,12 @@ from mmists_jax.datasets.benchmark import Benchmark
 from mmists_jax.datasets.masked import Times, read_masked_table
 
 FILE = "small_chunked_sporadic.csv"
-LAST_TIME, MONTHS = 200, 48
+LAST_TIME = 200
+MONTHS = 48
 
 
 def read_files(files: list[Path]) -> Table:
+    """Reads the published file, with one record for each station."""
     table = read_masked_table(files[0], _convert_to_months)
     # Every station gets every window, however early its observations stop.
     return dataclasses.replace(table, ends=np.full(len(table.ids), float(MONTHS)))

@@ -20,6 +20,7 @@ ColumnReader = Callable[[], pd.Series]
 
 
 def get_batch_row_count(column_count: int) -> int:
+    """Returns how many rows of `column_count` cells fit in one batch."""
     return max(1, min(chunks.CHUNK_ROW_COUNT, MAX_BATCH_CELL_COUNT // max(1, column_count)))
 
 
@@ -33,11 +34,13 @@ def split_rows(table: Any, column_count: int) -> Iterator[Any]:
 
 def group_into_batches(pieces: Iterable[Any], column_count: int) -> Iterator[list[Any]]:
     """Lists of consecutive frames or Arrow batches, each as long as fits in one batch."""
-    group, row_count = list[Any](), 0
+    group = list[Any]()
+    row_count = 0
     for piece in pieces:
         if group and row_count + len(piece) > get_batch_row_count(column_count):
             yield group
-            group, row_count = [], 0
+            group = []
+            row_count = 0
         group.append(piece)
         row_count += len(piece)
     yield group
@@ -51,6 +54,7 @@ class BatchStore:
         self._file = ObjectFile()
 
     def reserve_memory(self, cell_count: int) -> bool:
+        """Counts `cell_count` against the memory limit, and returns whether they fit."""
         self._free_cell_count -= cell_count
         return self._free_cell_count >= 0
 
@@ -62,6 +66,8 @@ class BatchStore:
 
 
 class Batch(NamedTuple):
+    """Consecutive rows of a `BatchedFrame`, with a function that reads each column."""
+
     row_count: int
     read_index: Callable[[], pd.Index]
     readers: Mapping[str, ColumnReader]  # each series has the default index
@@ -79,6 +85,7 @@ class BatchedFrame:
 
     @property
     def columns(self) -> pd.Index:
+        """The column names."""
         return self.dtypes.index
 
     def iterate_frames(self, columns: Sequence[str] | None = None) -> Iterator[pd.DataFrame]:
@@ -86,6 +93,7 @@ class BatchedFrame:
         return (self._read_batch(batch, columns) for batch in self.batches)
 
     def take_rows(self, rows: RowIndices, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """Reads the `rows` in their given order, with the `columns` or else all columns."""
         order = np.argsort(rows, kind="stable")
         groups = np.split(rows[order], np.searchsorted(rows[order], self._offsets[1:-1]))
         frames = [
@@ -96,6 +104,8 @@ class BatchedFrame:
         return pd.concat(frames).take(np.argsort(order))
 
     def select_rows(self, mask: RowMask) -> "BatchedFrame":
+        """Returns the rows in `mask`, without reading any cell."""
+
         def select_batch(batch: Batch, kept: np.ndarray) -> Batch:
             def read_kept(read: ColumnReader) -> pd.Series:
                 return read()[kept].reset_index(drop=True)
@@ -113,7 +123,8 @@ class BatchedFrame:
             cells = builders[name](rows)
             return pd.Series(cells, dtype=cells.dtype)
 
-        batches, dtypes = [], self.dtypes.to_dict()
+        batches = []
+        dtypes = self.dtypes.to_dict()
         for batch, bounds in zip(self.batches, itertools.pairwise(self._offsets), strict=True):
             new = {name: functools.partial(build_series, name, slice(*bounds)) for name in builders}
             batches.append(batch._replace(readers={**batch.readers, **new}))
@@ -121,9 +132,11 @@ class BatchedFrame:
         return BatchedFrame(batches, pd.Series(dtypes, dtype=object))
 
     def _read_batch(self, batch: Batch, columns: Sequence[str] | None) -> pd.DataFrame:
-        cells, rows = {}, pd.RangeIndex(batch.row_count)
+        cells = {}
+        rows = pd.RangeIndex(batch.row_count)
         for name in self.columns if columns is None else columns:
-            dtype, read = self.dtypes[name], batch.readers.get(name)
+            dtype = self.dtypes[name]
+            read = batch.readers.get(name)
             series = read() if read else pd.Series(index=rows, dtype=dtype)
             is_converted = _get_dtype(series) != dtype
             cells[name] = series.astype(dtype) if is_converted else series
@@ -138,18 +151,19 @@ class BatchedFrame:
 def join_frames(frames: Iterable[pd.DataFrame], store: BatchStore) -> pd.DataFrame | BatchedFrame:
     """Like `pd.concat`. A single frame is returned as it is, if `store` has memory for it."""
     frames = iter(frames)
-    opening = list(itertools.islice(frames, 2))
-    if len(opening) == 1 and store.reserve_memory(opening[0].size):
-        return opening[0]
-    batches, dtypes = [], dict[str, list[Any]]()
-    for frame in filter(len, itertools.chain(opening, frames)):
+    first_frames = list(itertools.islice(frames, 2))
+    if len(first_frames) == 1 and store.reserve_memory(first_frames[0].size):
+        return first_frames[0]
+    batches = []
+    dtypes = dict[str, list[Any]]()
+    for frame in filter(len, itertools.chain(first_frames, frames)):
         readers = {}
         for name, cells in frame.reset_index(drop=True).items():
             readers[name] = store.store_cells(cells)
             dtypes.setdefault(name, []).append(_get_dtype(cells))
         batches.append(Batch(len(frame), store.store_cells(frame.index), readers))
     if not batches:
-        return opening[0]
+        return first_frames[0]
     common = {name: _find_common_dtype(found, len(batches)) for name, found in dtypes.items()}
     return BatchedFrame(batches, pd.Series(common, dtype=object))
 

@@ -26,21 +26,24 @@ SNIFFED_LINE_LENGTH = 5000  # so that no sampled cell exceeds the `csv` module's
 
 def read_csv(path: Path, time_column: str, encoding: str | None) -> Iterator[RawTable]:
     """The file's rows, in at least one batch."""
-    blocks, content = iterate_utf8_blocks(path, encoding), ArrayBuilder()
-    opening = next(blocks)
-    title_lines, start, delimiter, header = _find_header(opening, time_column)
+    blocks = iterate_utf8_blocks(path, encoding)
+    content = ArrayBuilder()
+    first_block = next(blocks)
+    title_lines, start, delimiter, header = _find_header(first_block, time_column)
     if not header:
         raise InputError(f"{path} is empty")
-    for block in itertools.chain([opening], blocks):
+    for block in itertools.chain([first_block], blocks):
         content.append(np.frombuffer(block, np.uint8))
     # Arrow lets an unclosed quote run to the end of the file. This blank sentinel row detects that.
     ending = "" if block.endswith((b"\n", b"\r")) else "\n"
     content.append(np.frombuffer(f"{ending}{delimiter * (len(header) - 1)}\n".encode(), np.uint8))
 
-    rows, names = pa.py_buffer(content.build_array()[start:]), list(map(str, range(len(header))))
+    rows = pa.py_buffer(content.build_array()[start:])
+    names = list(map(str, range(len(header))))
     batches = _parse_rows(rows, delimiter, names, path, title_lines + 1)
     frames = (_convert_batches(group, header) for group in group_into_batches(batches, len(header)))
-    frame, row = next(frames), title_lines + 2
+    frame = next(frames)
+    row = title_lines + 2
     for following in frames:
         yield RawTable(str(path), frame.set_axis(pd.RangeIndex(row, row + len(frame))), delimiter)
         row += len(frame)
@@ -62,12 +65,12 @@ def _convert_batches(batches: list[pa.RecordBatch], header: list[str]) -> pd.Dat
 def _parse_rows(
     content: pa.Buffer, delimiter: str, columns: list[str], path: Path, header_line: int
 ) -> Iterator[pa.RecordBatch]:
-    uneven: list[pyarrow.csv.InvalidRow] = []
+    invalid_rows: list[pyarrow.csv.InvalidRow] = []
 
-    def handle_uneven_row(row: pyarrow.csv.InvalidRow) -> str:
+    def handle_invalid_row(row: pyarrow.csv.InvalidRow) -> str:
         if not row.text.strip(delimiter + " \t`"):  # also the end of a Markdown code block
             return "skip"
-        uneven.append(row)
+        invalid_rows.append(row)
         return "error"
 
     try:
@@ -80,7 +83,7 @@ def _parse_rows(
                 delimiter=delimiter,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
-                invalid_row_handler=handle_uneven_row,
+                invalid_row_handler=handle_invalid_row,
             ),
             # Every column is text, which preserves ids such as 007 and NA.
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.large_string())),
@@ -88,9 +91,9 @@ def _parse_rows(
         for batch in reader:
             yield from split_rows(batch, len(columns))
     except pa.ArrowInvalid:
-        if not uneven:
+        if not invalid_rows:
             raise
-        row = uneven[0]
+        row = invalid_rows[0]
         raise InputError(
             f"{path}, row {header_line - 1 + row.number}: {row.text[:80]!r} has "
             f"{row.actual_columns} cells, and the header has {row.expected_columns}"
@@ -99,8 +102,8 @@ def _parse_rows(
 
 def _find_header(content: bytes, time_column: str) -> tuple[int, int, str, list[str]]:
     """The header is the widest line that names the time column. Lines above it are a title."""
-    opening = io.TextIOWrapper(io.BytesIO(content), "utf-8", "ignore", newline="")
-    lines = list(itertools.islice(opening, TITLE_LINES))
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-8", "ignore", newline="")
+    lines = list(itertools.islice(text, TITLE_LINES))
     delimiter = _detect_delimiter(lines, time_column)
     best_rank = False, 0
     best = 0, 0, delimiter, list[str]()
@@ -127,12 +130,15 @@ def _split_line(line: str, delimiter: str) -> list[str]:
 def _detect_delimiter(lines: list[str], time_column: str) -> str:
     """Sniffs the lines after any title, whose punctuation may differ."""
     # The header's delimiter must isolate the time column's name as a cell.
-    name, pattern = re.escape(time_column), r'(?i)(?:^|[{0}]) *"?{1}"? *(?:[{0}]|[\r\n]*$)'
-    first, candidates = 0, list(DELIMITERS)
+    name = re.escape(time_column)
+    pattern = r'(?i)(?:^|[{0}]) *"?{1}"? *(?:[{0}]|[\r\n]*$)'
+    first = 0
+    candidates = list(DELIMITERS)
     for index, line in enumerate(lines):
         found = [d for d in DELIMITERS if d in line and re.search(pattern.format(d, name), line)]
         if found:
-            first, candidates = index, found
+            first = index
+            candidates = found
             break
     if len(candidates) == 1:
         return candidates[0]

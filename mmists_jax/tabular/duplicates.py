@@ -36,7 +36,8 @@ class DuplicateMerger:
     tolerated_count: int  # conflicts that are averaged however short the table is
 
     def __post_init__(self) -> None:
-        self._group_count, self._conflict_count = 0, 0
+        self._group_count = 0
+        self._conflict_count = 0
         self._examples: list[pd.DataFrame] = []
 
     def __call__(self, repeats: Repeats) -> Float[np.ndarray, " groups"]:
@@ -77,9 +78,10 @@ class DuplicateMerger:
     ) -> Float[np.ndarray, " groups"]:
         """The mean of each group's distinct values."""
         starts = repeats.starts[groups]
-        rows, owner = expand_ranges(starts, starts + repeats.sizes[groups])
-        value, cell = repeats.value[rows], repeats.source_row[rows]
-        group = self._group_count - len(groups) + owner  # it counts through the partitions
+        rows, group_index = expand_ranges(starts, starts + repeats.sizes[groups])
+        value = repeats.value[rows]
+        cell = repeats.source_row[rows]
+        group = self._group_count - len(groups) + group_index  # it counts through the partitions
         cells = pd.DataFrame({"group": group, "value": value, "cell": cell})
         distinct = cells.drop_duplicates(["group", "value"]).sort_values(["group", "value"])
         if len(distinct) > len(groups):
@@ -108,7 +110,8 @@ class DuplicateMerger:
         of_id = f" of id {raw_table.get_text(self.roles.id).iloc[0]!r}" if self.roles.id else ""
         rows = zip(pair["value"], map(raw_table.format_row, range(2)), strict=True)
         first, second = (f"{value:.10g} (row {row})" for value, row in rows)
-        name, time = self.variables[pair["cell"].iloc[0]], raw_table.get_text(self.roles.time)
+        name = self.variables[pair["cell"].iloc[0]]
+        time = raw_table.get_text(self.roles.time)
         return f"{name!r}{of_id} at {time.iloc[0]} is both {first} and {second}"
 
     def _suggest_remedy(self, conflicts: pd.DataFrame) -> str:
@@ -125,8 +128,10 @@ class DuplicateMerger:
 
     def _find_separating_columns(self, conflicts: pd.DataFrame) -> list[str]:
         """The columns that separate most conflicting rows, sorted by their distinct count."""
-        raw_table, group = self._get_raw_table(conflicts), conflicts["group"].to_numpy()
-        conflict_count, distinct_counts = len(group) - len(np.unique(group)), {}
+        raw_table = self._get_raw_table(conflicts)
+        group = conflicts["group"].to_numpy()
+        conflict_count = len(group) - len(np.unique(group))
+        distinct_counts = {}
         for column in raw_table.frame.columns:
             codes, distinct = pd.factorize(raw_table.frame[column].astype(object).map(repr))
             is_measurement = column in self.roles.values and (

@@ -63,10 +63,12 @@ Sources: TypeAlias = Source | Sequence[Source]  # the observations may be in sev
 
 
 def is_path(source: object) -> TypeGuard[StrPath]:
+    """Whether `source` is a path, and not a table in memory."""
     return isinstance(source, str | os.PathLike)
 
 
 def is_on_disk(source: object) -> TypeGuard[StrPath | Sequence[StrPath]]:
+    """Whether `source` is a path or a list of paths."""
     return is_path(source) or (isinstance(source, list | tuple) and all(map(is_path, source)))
 
 
@@ -108,7 +110,8 @@ def _iterate_data_batches(
     source: Source, config: DataConfig, table_name: str
 ) -> Iterator[tuple[RawTable, list[tuple[str, pd.Series]]]]:
     """Each batch without its blank rows, and the unnamed columns that were taken out of it."""
-    time_column, names = config.get_column("time"), None
+    time_column = config.get_column("time")
+    names = None
     with _report_read_errors(source if is_path(source) else table_name):
         for batch in _read_source(source, time_column, config.encoding, table_name):
             if names is None:
@@ -151,27 +154,29 @@ def _clean_column_names(
         # pandas writes an unnamed index of times like this.
         for index in np.flatnonzero(~named):
             if re.match(r"\d{4}-\d\d-\d\d", "".join(map(str, raw_table.frame.iloc[:1, index]))):
-                names, named[index] = names.delete(index).insert(index, time_column), True
+                names = names.delete(index).insert(index, time_column)
+                named[index] = True
                 break
     return names, named
 
 
 def _find_non_data_rows(raw_table: RawTable, time_column: str) -> Bool[np.ndarray, " rows"]:
     """Blank rows, and headers that repeat in concatenated files."""
-    is_non_data, cells = raw_table.find_blank_cells(time_column), raw_table.frame[time_column]
+    is_non_data = raw_table.find_blank_cells(time_column)
+    cells = raw_table.frame[time_column]
     is_header = cells.dtype.kind not in "biufmM" and (cells == time_column).to_numpy(
         bool, na_value=False
     )
     is_non_data = is_non_data | is_header
     if is_non_data.any():
         candidates = raw_table.select_rows(is_non_data)
-        alike = [
+        is_blank_or_name = [
             candidates.get_text(name).isin(["", name])
             if candidates.has_scalar_cells(name)
             else candidates.frame[name].isna()
             for name in raw_table.columns
         ]
-        is_non_data[is_non_data.copy()] = np.all(alike, axis=0)
+        is_non_data[is_non_data.copy()] = np.all(is_blank_or_name, axis=0)
     return is_non_data
 
 
@@ -288,7 +293,8 @@ def _convert_arrow_batches(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema
 ) -> Iterator[pd.DataFrame]:
     """Frames of about one batch's length. Unless it is stored, the index counts all the rows."""
-    pieces, start = (part for batch in batches for part in split_rows(batch, len(schema))), 0
+    pieces = (part for batch in batches for part in split_rows(batch, len(schema)))
+    start = 0
     for group in group_into_batches(pieces, len(schema)):
         frame = _convert_arrow_table(pa.Table.from_batches(group, schema))
         if start and frame.index.name is None and isinstance(frame.index, pd.RangeIndex):
@@ -314,7 +320,9 @@ def _move_index_to_columns(
 ) -> pd.DataFrame:
     """An unnamed level of dates is the time. Other unnamed levels become unnamed columns."""
     has_time = any(is_same_name(str(name), time_column) for name in [*frame, *frame.index.names])
-    levels, names, placeholder = [], [], UNNAMED_LEVEL if frame.index.nlevels > 1 else ""
+    levels = []
+    names = []
+    placeholder = UNNAMED_LEVEL if frame.index.nlevels > 1 else ""
     # One batch cannot show that an index is unique.
     is_row_index = isinstance(frame.index, pd.RangeIndex) or (
         is_whole and frame.index.dtype.kind in "iu" and frame.index.is_unique
@@ -322,7 +330,8 @@ def _move_index_to_columns(
     for position, name in enumerate(frame.index.names):
         level = frame.index.get_level_values(position)
         if name is None and not has_time and isinstance(level, pd.DatetimeIndex | pd.PeriodIndex):
-            name, has_time = time_column, True
+            name = time_column
+            has_time = True
         if (name is not None and name not in frame) or (name is None and not is_row_index):
             levels.append(level.to_series(index=frame.index))
             names.append(placeholder if name is None else name)

@@ -38,10 +38,12 @@ def find_key_columns(
 
 
 def read_times(raw_table: RawTable, column: str, config: DataConfig) -> Times:
+    """Parses a time column, with the decimal mark inferred from that column alone."""
     return parse_times(raw_table, column, detect_decimal_mark(raw_table, [column], config), config)
 
 
 def read_ids(raw_table: RawTable, column: str | None, known: Sequence[str] = ()) -> pd.Categorical:
+    """Returns each row's id. If `column` is None, all rows have one blank id."""
     if column is None:
         return pd.Categorical.from_codes(
             allocate_array((len(raw_table),), np.int8), pd.Index([""]), validate=False
@@ -56,9 +58,12 @@ def read_labels(raw_table: RawTable, column: str, rows: RowIndices) -> Shaped[np
 
 
 def read_names(raw_table: RawTable, column: str, known: Sequence[str]) -> pd.Categorical:
+    """Returns each row's name, spelled as in `known`. Raises on a blank."""
     names = raw_table.read_categories(column, known)
     if "" in names.categories:
-        problem = "is not a valid name; pass --bad-values drop to leave such rows out"
+        problem = (
+            "is not a valid id or variable name; pass --bad-values drop to leave such rows out"
+        )
         is_blank = chunks.take_rows(np.asarray(names.categories == ""), names.codes)
         raw_table.raise_cell_error(column, is_blank, problem)
     return names

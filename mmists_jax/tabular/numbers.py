@@ -60,11 +60,11 @@ def _count_marks(raw_table: RawTable, column: str) -> collections.Counter[str]:
     return counts
 
 
-def _reject_open_marks(raw_table: RawTable, column: str, marks: str) -> NoReturn:
-    either = raw_table.map_batches(lambda batch: _match_marks(batch, column)[marks], column)
+def _reject_ambiguous_marks(raw_table: RawTable, column: str, marks: str) -> NoReturn:
+    is_ambiguous = raw_table.map_batches(lambda batch: _match_marks(batch, column)[marks], column)
     problem = "could hold a decimal or a thousands mark"
     remedy = "correct it, or pass --decimal . or --decimal ,"
-    raw_table.raise_cell_error(column, either, f"{problem}; {remedy}")
+    raw_table.raise_cell_error(column, is_ambiguous, f"{problem}; {remedy}")
 
 
 def _contains_pattern(raw_table: RawTable, column: str, pattern: str) -> bool:
@@ -80,23 +80,25 @@ def detect_decimal_mark(raw_table: RawTable, columns: list[str], config: DataCon
     marks = "[.,]" if raw_table.delimiter == ";" else ","
     if not any(_contains_pattern(raw_table, column, marks) for column in text_columns):
         return "."
-    votes, is_consistent, shown = 0, False, []
+    votes = 0
+    is_consistent = False
+    column_counts = []
     for column in dict.fromkeys(text_columns):
         counts = _count_marks(raw_table, column)
         votes += counts["needs point"] - counts["needs comma"]
         unambiguous_count = counts["needs point"] + counts["needs comma"]
         max_stray_count = max(_MAX_STRAY_COUNT, _MAX_STRAY_FRACTION * counts["is filled"])
         is_consistent |= unambiguous_count > max_stray_count
-        shown.append((column, counts, unambiguous_count, max_stray_count))
-    open_marks = ".," if not votes else "," if votes > 0 else "."
-    typical = votes and is_consistent and raw_table.delimiter == ("," if votes > 0 else ";")
-    for column, counts, unambiguous_count, max_stray_count in shown:
-        if not counts[open_marks] or counts["has two marks"]:
+        column_counts.append((column, counts, unambiguous_count, max_stray_count))
+    ambiguous_marks = ".," if not votes else "," if votes > 0 else "."
+    is_conventional = votes and is_consistent and raw_table.delimiter == ("," if votes > 0 else ";")
+    for column, counts, unambiguous_count, max_stray_count in column_counts:
+        if not counts[ambiguous_marks] or counts["has two marks"]:
             continue
         # A few cells may be typing errors, and another column's marks need not be this one's.
-        has_evidence = max_stray_count < counts[open_marks] <= unambiguous_count
-        if not (has_evidence if unambiguous_count else typical):
-            _reject_open_marks(raw_table, column, open_marks)
+        has_evidence = max_stray_count < counts[ambiguous_marks] <= unambiguous_count
+        if not (has_evidence if unambiguous_count else is_conventional):
+            _reject_ambiguous_marks(raw_table, column, ambiguous_marks)
     return "," if votes < 0 else "."
 
 
@@ -132,7 +134,8 @@ def parse_values(raw_table: RawTable, column: str, mark: str, config: DataConfig
         remedy = "pass --bad-values drop to leave such values out"
         alternative = "or --bad-values limit to also read <0.1 as 0.1"
         raw_table.raise_cell_error(column, bad, f"{problem}; {remedy}, {alternative}")
-    dropped, suffix = bad, ""
+    dropped = bad
+    suffix = ""
     if config.bad_values == "limit":
         values, dropped = parse_numbers(raw_table, column, mark, limits=True)
         limited = chunks.map_chunks(lambda bad, dropped: bad & ~dropped, bad, dropped)

@@ -156,7 +156,8 @@ def _concatenate_parts(parts: list[RawTable], name: str, config: DataConfig) -> 
     if len({part.delimiter for part in parts}) > 1:  # other programs wrote them
         parts = [_convert_numbers(part, config) for part in parts]
     spellings: dict[str, str] = {}
-    dtypes, renames = collections.defaultdict(set), []
+    dtypes = collections.defaultdict(set)
+    renames = []
     for part in parts:
         renames.append({c: spellings.setdefault(fold_name(c), c) for c in part.columns})
         for column, dtype in part.cells.dtypes.items():

@@ -61,6 +61,7 @@ class RawTable:
 
     @property
     def columns(self) -> pd.Index:
+        """The column names."""
         return self.cells.columns
 
     def get_dtype(self, column: str) -> Any:
@@ -127,6 +128,7 @@ class RawTable:
         return next((column for column in self.columns if is_same_name(column, name)), None)
 
     def require_column(self, name: str, option: str) -> str:
+        """`find_column`, which raises an error that names `option` if there is none."""
         column = self.find_column(name)
         if column is None:
             raise InputError(
@@ -142,15 +144,16 @@ class RawTable:
         return self.match_text(column, lambda text: text.str.lower().isin(BLANKS))
 
     def match_text(self, column: str, predicate: Callable[[pd.Series], pd.Series]) -> RowMask:
+        """Returns the rows whose text satisfies `predicate`."""
         return self.map_batches(
             lambda batch: predicate(batch.get_text(column)).to_numpy(bool), column
         )
 
-    def find_role_column(self, given: str | None, role: str) -> str | None:
+    def find_role_column(self, name: str | None, role: str) -> str | None:
         """The column that the user named, or else the one named `role`, if any."""
-        if given is None:
+        if name is None:
             return self.find_column(role)
-        return self.require_column(given, f"--{role}-column")
+        return self.require_column(name, f"--{role}-column")
 
     def get_text(self, column: str) -> pd.Series:
         """A column's cells as trimmed text, blanks being empty. Not for a batched table."""
@@ -235,6 +238,7 @@ class RawTable:
         )
 
     def format_row(self, position: int) -> str:
+        """Returns the row's label for an error message, with its part's name if any."""
         label = self.frame.index[position]
         return f"{label[1]} of {label[0]}" if self.has_parts else str(label)
 
@@ -311,10 +315,12 @@ def _get_name_key(name: str) -> str:
 
 
 def is_same_name(cell: str, name: str) -> bool:
+    """Whether the names are equal but for letter case, spacing and Unicode form."""
     return fold_name(cell) == fold_name(name)
 
 
 def fold_name(name: str) -> str:
+    """Returns the normalised name in one letter case."""
     return normalise_name(name).casefold()
 
 
@@ -326,5 +332,6 @@ def normalise_name(name: str) -> str:
 
 
 def narrow_full_width(text: pd.Series) -> pd.Series:
+    """Replaces full-width characters with their ASCII forms."""
     has_full_width = text.str.contains("[\uff01-\uff5e]").any()
     return text.str.translate(_FULL_WIDTH) if has_full_width else text

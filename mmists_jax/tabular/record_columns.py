@@ -46,6 +46,7 @@ def read_static_values(
 
 
 def read_groups(raw_table: RawTable, column: str, ids: pd.Categorical) -> list[str]:
+    """Returns each record's group. Raises unless it has exactly one."""
     group = _collapse_names(raw_table, column, ids, raw_table.read_categories(column), {""})
     is_ungrouped = chunks.take_rows(pd.isna(group), ids.codes)
     raw_table.reject_cells(column, is_ungrouped, "leaves its id without a group")
@@ -61,7 +62,8 @@ def read_split_starts(
     raw_table.reject_cells(
         column, chunks.take_rows(splits < 0, words.codes), "is not train, val or test"
     )
-    split, starts = chunks.take_rows(splits, words.codes), np.full((len(ids.categories), 2), np.inf)
+    split = chunks.take_rows(splits, words.codes)
+    starts = np.full((len(ids.categories), 2), np.inf)
     for record, row_time, row_split in chunks.iterate_chunks(ids.codes, time, split):
         for later in (1, 2):
             is_later = row_split >= later

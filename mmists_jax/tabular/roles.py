@@ -11,6 +11,8 @@ from mmists_jax.tabular.series_keys import is_id_name
 
 @dataclasses.dataclass(frozen=True)
 class Roles:
+    """The columns of a raw table by role, spelled as in its header."""
+
     id: str | None  # None for a single series
     time: str
     variable: str | None  # None for a wide table
@@ -30,7 +32,8 @@ class Roles:
         id_column = raw_table.find_role_column(config.id_column, "id")
         variable = raw_table.find_role_column(config.variable_column, "variable")
         statics = {name: raw_table.require_column(name, "--static") for name in config.static}
-        group, split = config.group_column, config.split_column
+        group = config.group_column
+        split = config.split_column
         group = group and raw_table.require_column(group, "--group-column")
         split = split and raw_table.require_column(split, "--split-column")
         taken = {time, id_column, variable, group, split, *statics.values()}
@@ -40,7 +43,8 @@ class Roles:
             raw_table.partition_columns - taken - set(map(raw_table.find_column, declared))
         )
 
-        unit, values = None, []
+        unit = None
+        values = []
         if variable or config.value_column:
             values = [raw_table.require_column(config.get_column("value"), "--value-column")]
             unit = raw_table.find_role_column(config.unit_column, "unit")

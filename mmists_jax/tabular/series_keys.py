@@ -104,12 +104,16 @@ def _is_constant_per_record(
 ) -> bool:
     """A value that most records have only once, such as a single dose, does not count."""
     record_value = np.zeros(int(record.max()) + 1)
-    owner = chunks.take_rows(record, filled)
-    for records, values in chunks.iterate_chunks(owner, value):
+    cell_record = chunks.take_rows(record, filled)
+    for records, values in chunks.iterate_chunks(cell_record, value):
         record_value[records] = values
-    if chunks.is_any_row(lambda records, values: values != record_value[records], owner, value):
+    if chunks.is_any_row(
+        lambda records, values: values != record_value[records], cell_record, value
+    ):
         return False
-    row_counts, counts = (chunks.count_codes(codes, len(record_value)) for codes in (record, owner))
+    row_counts, counts = (
+        chunks.count_codes(codes, len(record_value)) for codes in (record, cell_record)
+    )
     # A single distinct value leaks only as a flag: on all rows of some records, and none of others.
     is_flag = not counts.all() and (counts == row_counts)[counts > 0].all()
     return bool(np.mean(counts[counts > 0] > 1) >= 0.5 and (is_flag or np.ptp(value) > 0))
@@ -125,7 +129,8 @@ def _is_series_key(column: str, time: RowFloats, value: RowFloats) -> bool:
         end = np.quantile(time[:: len(time) // 10_000 + 1], MAX_INTERLEAVED_ROW_COUNT / len(time))
         is_early = chunks.map_chunks(lambda times: times <= end, time)
         time, value = (chunks.take_rows(column, is_early) for column in (time, value))
-    order, distinct_count = np.argsort(time, kind="stable"), len(pd.unique(value))
+    order = np.argsort(time, kind="stable")
+    distinct_count = len(pd.unique(value))
     if re.search(_CALENDAR_NAME, column) or len(find_run_starts(value[order])) < 3 * distinct_count:
         return False
     if len(find_run_starts(value)) == distinct_count:  # each value's rows lie together in the file

@@ -29,13 +29,13 @@ def join_static_table(
         raise InputError(f"{statics.name} has no rows")
     statics = statics.select_rows(~statics.frame.astype(object).map(str).duplicated().to_numpy())
     ids = raw_table.read_categories(raw_table.require_column(id_name, "--id-column"))
-    owners = pd.Index(read_names(statics, id_column, ids.categories.tolist()).astype(object))
-    statics.reject_cells(id_column, owners.duplicated(), "repeats an id, with other values")
-    row = owners.get_indexer(ids.categories)
+    static_ids = pd.Index(read_names(statics, id_column, ids.categories.tolist()).astype(object))
+    statics.reject_cells(id_column, static_ids.duplicated(), "repeats an id, with other values")
+    row = static_ids.get_indexer(ids.categories)
     if len(row) and (row < 0).all():
         raise InputError(
             f"{statics.name} has none of the ids of {raw_table.name}: it has "
-            f"{format_names(owners, 3)}, and not {format_names(ids.categories, 3)}"
+            f"{format_names(static_ids, 3)}, and not {format_names(ids.categories, 3)}"
         )
     if len(missing := ids.categories[row < 0]):
         log.warning(

@@ -87,8 +87,8 @@ def read_for_task(
     check_clock(table.clock, task.clock, raw_table.name)
     check_units(table.units, task.units, raw_table.name)
     for static in task.statics:
-        held = set(pd.Series(table.statics[static.name]).dropna())
-        if static.categories and (new := sorted(held - set(static.categories))):
+        values = set(pd.Series(table.statics[static.name]).dropna())
+        if static.categories and (new := sorted(values - set(static.categories))):
             log.warning(
                 f"Training saw few or no ids with a {static.name} of {format_names(new)}, so it "
                 "counts as unknown."
@@ -109,7 +109,7 @@ def _convert_raw_table(
     roles = Roles.from_raw_table(raw_table, config, task.variables if task else ())
     if roles.unused:
         unused = format_names(roles.unused)
-        log.info(f"Not using the columns {unused}; --static takes facts about an id.")
+        log.info(f"Not using the columns {unused}; pass --static for any that is constant per id.")
     if roles.id is None and task is None and not config.as_variable:
         check_unnamed_columns(raw_table, roles.time, roles.variable)
     if not roles.values:
@@ -142,7 +142,8 @@ def _convert_raw_table(
         rows, variables, value = _melt_columns(raw_table, roles.values, mark, config, known)
         counts = chunks.count_codes(variables.codes, len(roles.values))
         if task is None:
-            record, edges = ids.codes if roles.id else None, np.cumsum(counts[:-1])
+            record = ids.codes if roles.id else None
+            edges = np.cumsum(counts[:-1])
             parts = zip(roles.values, np.split(rows, edges), np.split(value, edges), strict=True)
             for column, filled, cells in parts:
                 check_wide_column(raw_table, column, record, times.values, filled, cells, config)
@@ -239,8 +240,8 @@ def _warn_of_case_variants(names: pd.Index, kind: str) -> None:
     if folded.has_duplicates:
         variants = sorted(names[folded.duplicated(keep=False)], key=str.casefold)
         log.warning(
-            f"The {kind} {format_names(variants)} differ only in letter case, and are kept apart. "
-            "If they are the same, spell them alike."
+            f"The {kind} {format_names(variants)} differ only in letter case, and stay distinct. "
+            "If they are the same, give them one spelling."
         )
 
 
@@ -250,7 +251,9 @@ def _melt_columns(
     # As with any header, letter case does not matter.
     found = {raw_table.find_column(name): name for name in known}
     names = pd.Index([name if name in known else found.get(name, name) for name in columns])
-    rows, codes, values = ArrayBuilder(), ArrayBuilder(), ArrayBuilder()
+    rows = ArrayBuilder()
+    codes = ArrayBuilder()
+    values = ArrayBuilder()
     for code, column in zip(pd.Categorical(names, names).codes, columns, strict=True):
         value, bad = parse_numbers(raw_table, column, mark)
         if bad.any():

@@ -30,7 +30,7 @@ _ZONED = rf"(?i)^(.*(?:{_TIME_OF_DAY})) ?(z|utc|gmt|(?:utc|gmt)? ?[+-]\d\d?(?::?
 _OTHER_ZONE = r"\d:\d\d.*(?:\b(?:[A-Z]{3,5}|[A-Z]T|[B-OQ-Z])\b|[+-]\d\d:?\d\d|\dZ)"
 _NUMERIC_DATE = r"^(\d\d?)([./-]) ?(\d\d?)[./-] ?(\d{4}|\d\d)\b,?(.*)$"
 _WEEKDAY = r"(?i)^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? *"
-_OPEN_ORDER = r"[^\d./:-]\d\d?[./-] ?\d\d?[./-] ?\d\d"
+_AMBIGUOUS_ORDER = r"[^\d./:-]\d\d?[./-] ?\d\d?[./-] ?\d\d"
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _MONTH_NAME = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _MIN_MATCH_FRACTION = 0.9
@@ -60,12 +60,15 @@ _DATE_FORM = (
 
 
 class Times(NamedTuple):
+    """A parsed time column."""
+
     values: RowFloats
     clock: Clock
     zone: datetime.tzinfo | None = None  # of a whole column
     offsets: RowFloats | None = None  # seconds ahead of UTC, where text gave them
 
     def get_zones(self, rows: np.ndarray) -> list[datetime.tzinfo] | None:
+        """Returns the zone of each of the `rows`, or None for times without a zone."""
         if self.offsets is None:
             return None if self.zone is None else [self.zone] * len(rows)
         return [datetime.timezone(datetime.timedelta(seconds=s)) for s in self.offsets[rows]]
@@ -82,6 +85,7 @@ class Times(NamedTuple):
 
 
 def parse_times(raw_table: RawTable, column: str, mark: str, config: DataConfig) -> Times:
+    """Parses numbers or dates, and raises on any other cell. `mark` is the decimal mark."""
     if raw_table.get_dtype(column).kind == "m":
         raise InputError(f"column {column!r} holds durations; turn them into numbers or dates")
     if (timestamps := _read_timestamps(raw_table, column)) is not None:
@@ -170,8 +174,8 @@ def _parse_compact_dates(numbers: RowFloats) -> RowFloats | None:
 
     def parse_chunk(chunk: np.ndarray) -> np.ndarray:
         year = chunk / 10 ** (digits - 4)
-        likely = (year >= 1800) & (year < 2200) & (chunk % 1 == 0)
-        codes, distinct = pd.factorize(np.where(likely, chunk, 0).astype(np.int64))
+        is_candidate = (year >= 1800) & (year < 2200) & (chunk % 1 == 0)
+        codes, distinct = pd.factorize(np.where(is_candidate, chunk, 0).astype(np.int64))
         timestamps = pd.to_datetime(distinct.astype(str), format=_COMPACT[digits], errors="coerce")
         return to_seconds(timestamps)[codes]
 
@@ -182,6 +186,7 @@ def _parse_compact_dates(numbers: RowFloats) -> RowFloats | None:
 
 
 def parse_instant(text: object, option: str, clock: Clock, config: DataConfig) -> float:
+    """Parses the value of `option` as one time, which must be of the type `clock`."""
     try:
         times = parse_times(RawTable(option, pd.DataFrame({"time": [text]})), "time", ".", config)
     except InputError:
@@ -242,10 +247,12 @@ def _find_time_ranges(
     """In 08:00-09:00, the end of the range reads as a negative UTC offset."""
     is_impossible = (offsets < -12 * 3600) | (offsets > 14 * 3600) | (offsets % 900 > 0)
     is_known = ~np.isnan(local + offsets)
-    start, end = local[is_known] % SECONDS["d"], -offsets[is_known]
+    start = local[is_known] % SECONDS["d"]
+    end = -offsets[is_known]
     counts = chunks.count_codes(codes, len(local))[is_known]
     if len(end) and (end >= 0).all() and np.average(end > start, weights=counts) >= 0.5:
-        instant, known_rows = local - offsets, chunks.take_rows(is_known, codes)
+        instant = local - offsets
+        known_rows = chunks.take_rows(is_known, codes)
         record, codes = (chunks.take_rows(column, known_rows) for column in (record, codes))
         record, _, offset = sort_rows(
             record, *(chunks.take_rows(x, codes) for x in (instant, offsets))
@@ -270,8 +277,8 @@ def _parse_offset(zone: str) -> float:
 def _parse_naive_datetimes(text: pd.Series) -> RowFloats:
     """Dates without a zone, or NaN. Only non-ISO text reaches the slow general parser."""
     seconds = np.full(len(text), np.nan)
-    # For a date that matches `_OPEN_ORDER`, dateutil would choose the order row by row.
-    usable = (text.str.contains(_HAS_DATE) & ~text.str.contains(_OPEN_ORDER)).to_numpy(bool)
+    # For a date that matches `_AMBIGUOUS_ORDER`, dateutil would choose the order row by row.
+    usable = (text.str.contains(_HAS_DATE) & ~text.str.contains(_AMBIGUOUS_ORDER)).to_numpy(bool)
     for format_key in ("ISO8601", "mixed"):
         rest = usable & np.isnan(seconds)
         with warnings.catch_warnings(action="ignore"):
@@ -300,10 +307,13 @@ def _resolve_date_order(
         text[numeric].str.replace(_NUMERIC_DATE, f"\\{group}", regex=True) for group in range(1, 6)
     )
     orders = {"dmy": (c, b, a), "mdy": (c, a, b)}
-    year_leads = (separator == "-").all() or config.date_order == "ymd" or a.nunique() < c.nunique()
-    if year_leads and (c.str.len() == 2).all():
+    may_start_with_year = (
+        (separator == "-").all() or config.date_order == "ymd" or a.nunique() < c.nunique()
+    )
+    if may_start_with_year and (c.str.len() == 2).all():
         orders["ymd"] = a, b, c
-    readings, parse_failures = {}, {}
+    readings = {}
+    parse_failures = {}
     for order, (year, month, day) in orders.items():
         century = np.where(year.str.len() == 4, "", np.where(year < "69", "20", "19"))
         dates = century + year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
@@ -311,14 +321,16 @@ def _resolve_date_order(
         parse_failures[order] = (
             pd.to_datetime(dates, format="%Y-%m-%d", errors="coerce").isna().sum()
         )
-    fitting = [order for order in orders if parse_failures[order] == min(parse_failures.values())]
-    chosen = config.date_order if config.date_order in orders else fitting[0]
+    best_orders = [
+        order for order in orders if parse_failures[order] == min(parse_failures.values())
+    ]
+    chosen = config.date_order if config.date_order in orders else best_orders[0]
     is_ambiguous = np.zeros(len(text), bool)
     is_ambiguous[numeric] = np.any(
-        [readings[order] != readings[chosen] for order in fitting], axis=0
+        [readings[order] != readings[chosen] for order in best_orders], axis=0
     )
     if chosen != config.date_order:
-        options = " or ".join(f"--date-order {order}" for order in fitting)
+        options = " or ".join(f"--date-order {order}" for order in best_orders)
         problem = f"can be read in more than one order; pass {options}"
         raw_table.reject_cells(column, chunks.take_rows(is_ambiguous, codes), problem)
     # An impossible date must not reach the general parser, which would swap its day and month.

@@ -12,7 +12,9 @@ from mmists_jax.tabular.raw_table import BLANKS, RawTable
 def read_units(
     raw_table: RawTable, column: str, variables: pd.Categorical, observed: RowMask
 ) -> dict[str, str]:
-    names, pairs = raw_table.read_categories(column), set[tuple[str, str]]()
+    """Returns each variable's unit in the `observed` rows. Raises if a variable has two."""
+    names = raw_table.read_categories(column)
+    pairs = set[tuple[str, str]]()
     for *codes, kept in chunks.iterate_chunks(variables.codes, names.codes, observed):
         keys = pd.unique((codes[0].astype(np.int64) * len(names.categories) + codes[1])[kept])
         variable_codes, unit_codes = np.divmod(keys, len(names.categories))
@@ -29,11 +31,12 @@ def read_units(
     return units
 
 
-def check_units(found: dict[str, str], learned: dict[str, str], where: str) -> None:
+def check_units(found: dict[str, str], learned: dict[str, str], table_name: str) -> None:
+    """Raises if a variable's unit in the table `table_name` differs from that in training."""
     for variable, unit in found.items():
         if not _is_same_unit(unit, learned.get(variable, unit)):
             raise InputError(
-                f"{where} has {variable!r} in {unit!r}, and the model learned it in "
+                f"{table_name} has {variable!r} in {unit!r}, and the model learned it in "
                 f"{learned[variable]!r}; convert it"
             )
 

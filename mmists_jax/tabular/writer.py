@@ -20,11 +20,13 @@ _FORMULA = r"^(?=[=@\t\r+-])(?![+-]\d*[.,]?\d+(?:[eE][+-]?\d+)?\Z)"
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:
+    """Writes forecasts atomically, as Parquet or CSV according to the suffix of `path`."""
     write_chunks(iter([table]), path)
     log.info(f"Wrote {format_count(len(table), 'forecast')} to {path}.")
 
 
 def check_output_type(path: Path) -> None:
+    """Raises if the suffix of `path` is that of a format that cannot be written."""
     if path.suffix.lower() in (*SPREADSHEETS, *ARROW, ".zip"):
         raise InputError(f"{path} must be a .csv or .parquet file")
 
@@ -47,11 +49,11 @@ def _write_parquet(chunks: Iterator[pd.DataFrame], path: Path) -> None:
 
 def _write_csv(chunks: Iterator[pd.DataFrame], path: Path) -> None:
     for index, chunk in enumerate(chunks):
-        inert = chunk.apply(
+        escaped = chunk.apply(
             lambda column: column if column.dtype.kind != "O" else _escape_formulas(column)
         )
         header = list(_escape_formulas(chunk.columns.to_series()))
-        inert.to_csv(path, mode="a", index=False, header=False if index else header)
+        escaped.to_csv(path, mode="a", index=False, header=False if index else header)
 
 
 def _escape_formulas(cells: pd.Series) -> pd.Series:

@@ -31,7 +31,8 @@ class Hospital:
     """Made-up tables. Each admission has a sodium at minute 0, which fixes its time zero."""
 
     def __init__(self, directory):
-        self.directory, self.rows = directory, {name: [] for name in COLUMNS}
+        self.directory = directory
+        self.rows = {name: [] for name in COLUMNS}
         self.rows["D_ITEMS"] = [(item, label) for label, item in ITEMS.items()]
         self.rows["D_LABITEMS"] = [*self.rows["D_ITEMS"], (1, " pH "), (2, "PH")]
         self.add_admission(1)
@@ -90,7 +91,8 @@ class Hospital:
 
     def read_events(self):
         """{label: {minute: value}}, sodium apart."""
-        table, found = self.read_table(), {}
+        table = self.read_table()
+        found = {}
         rows = table.observations
         for variable, time, value in zip(rows.variable, rows.time, rows.value, strict=True):
             found.setdefault(table.variables[variable], {})[round(time * 60)] = value
@@ -171,7 +173,7 @@ def test_limits_are_inclusive(hospital):
 
 
 def test_outlier_cuts_follow_protocol(hospital, monkeypatch):
-    monkeypatch.setattr(database, "CHUNK_ROWS", 16)  # the statistics must span chunks
+    monkeypatch.setattr(database, "CHUNK_ROW_COUNT", 16)  # the statistics must span chunks
     # Beside n equal values, another lies n / sqrt(n + 1) sample deviations from the mean.
     cases = [
         (lambda label, t, x: hospital.add_input(label, t, 1, rate=x), "LR", "Solution", 17),

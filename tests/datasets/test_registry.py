@@ -40,10 +40,8 @@ PROTOCOL = {
 
 @pytest.mark.parametrize(("name", "digits"), [("activity", 3), ("physionet", 2)])
 def test_benchmark_matches_protocol_counts_and_baselines(real_data, name, digits):
-    data, expected = (
-        load_dataset(load_config([name], {"data.path": real_data / name}).data),
-        PROTOCOL[name],
-    )
+    data = load_dataset(load_config([name], {"data.path": real_data / name}).data)
+    expected = PROTOCOL[name]
     assert [len(data[split]) for split in SPLITS] == expected["samples"]
     for part in ("history", "queries"):
         assert [data[split].count_rows(part).sum() for split in SPLITS] == expected[part]

@@ -49,7 +49,8 @@ def build_reference_windows(series, texts, length, unit):
     z = z.apply(lambda x: (x - x.mean()) / x.std() if x.std() else x - x.mean())
     z = z[sorted(z)].to_numpy()
     written = (pd.to_datetime(texts.dropna()["date_time"]) - first).dt.total_seconds().to_numpy()
-    kept, start = [], 0
+    kept = []
+    start = 0
     while start + 2 * length <= time.max():
         history = z[(start <= time) & (time < start + length)]
         targets = z[(start + length <= time) & (time < start + 2 * length)]
@@ -119,7 +120,8 @@ def test_published_sets_follow_protocol(real_data, published, name):
 
 def generate_entities():
     """Repeated times, a gap, blank ends, and columns that are constant or hold one value."""
-    random, files = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    files = {}
     for entity, days, size in [("b", 140, 1000.0), ("a", 91, 1.0), ("short", 9, 1.0)]:
         day = np.sort(np.append(random.integers(1, 4 * days, 5 * days) / 4, [0, days]))
         day = day[(day < 28) | (day >= 36)]
@@ -242,18 +244,23 @@ def test_short_stride_keeps_splits_disjoint(tmp_path):
 
 
 def test_training_inputs_ignore_test_period(tmp_path):
-    config, files = load_config(["cesnet"]), generate_entities()
+    config = load_config(["cesnet"])
+    files = generate_entities()
     before = load_benchmark("cesnet", write_entities(files, tmp_path / "before"))
     for entity in ("a", "b"):
-        windows, series = before["test"].windows, files[entity][0].copy()
+        windows = before["test"].windows
+        series = files[entity][0].copy()
         day = windows["origin"][windows["record"] == "ab".index(entity)].min()
         series.loc[series["date_time"] >= START + pd.Timedelta(days=day), ["x", "y", "flat"]] *= 50
         files[entity][0] = series
     after = load_benchmark("cesnet", write_entities(files, tmp_path / "after"))
 
     def collect_inputs_and_scores(data):
-        task, train, val = data.task, data["train"], data["val"]
-        prior, rows = PretrainedPrior(), data.select_training_rows()
+        task = data.task
+        train = data["train"]
+        val = data["val"]
+        prior = PretrainedPrior()
+        rows = data.select_training_rows()
         statistics = compute_variable_statistics(rows, len(task.variables), task.history)
         shifts = OriginShifts(
             train, task, config.train, lambda part: prior.attach_forecasts(part, task, statistics)
@@ -278,9 +285,7 @@ def test_training_inputs_ignore_test_period(tmp_path):
             forecasts.point, forecasts.queries, task
         )["mse"]
 
-    (seen, score), (seen_after, score_after) = (
-        collect_inputs_and_scores(before),
-        collect_inputs_and_scores(after),
-    )
+    (seen, score) = collect_inputs_and_scores(before)
+    (seen_after, score_after) = collect_inputs_and_scores(after)
     np.testing.assert_equal(seen, seen_after)
     assert score_after < score / 10

@@ -81,7 +81,8 @@ def generate_valid_case(seed, directory):
     def choose(*choices):
         return choices[random.integers(len(choices))]
 
-    rows, options = generate_rows(random, choose(2, 5, 40)), {"history": "2d", "horizon": "1d"}
+    rows = generate_rows(random, choose(2, 5, 40))
+    options = {"history": "2d", "horizon": "1d"}
     repeats = rows.sample(choose(0, 3, 3, 60), random_state=seed)
     rows = pd.concat([rows, repeats.assign(value=repeats["value"] + 1)], ignore_index=True)
     if len(repeats) > 3:
@@ -113,7 +114,8 @@ def generate_valid_case(seed, directory):
 
 
 def generate_faulty_case(fault, table_format, directory, seed=0):
-    random, (column, cell, _) = np.random.default_rng(seed), FAULTS[fault]
+    random = np.random.default_rng(seed)
+    (column, cell, _) = FAULTS[fault]
     rows = generate_rows(random, 10).dropna().astype(str)
     rows.loc[random.choice(rows.index[100:], 3, replace=False), column] = cell
     if fault == "split":
@@ -128,8 +130,10 @@ def describe_outcome(table, options):
         dataset = load_dataset(DataConfig(**options), table)
     except InputError as error:
         return {"error": str(error)}
-    samples, task = dataset.samples, dataset.task
-    rows, digests = samples.table, dataset.compute_training_digests()
+    samples = dataset.samples
+    task = dataset.task
+    rows = samples.table
+    digests = dataset.compute_training_digests()
     baselines = BaselineParameters.fit(dataset["val"], task)
     past = StatisticsSource(rows, task.history, None, True)
     variable = np.arange(len(samples)) % len(task.variables)

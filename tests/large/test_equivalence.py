@@ -29,7 +29,8 @@ def compare_outcomes(tiny_chunks, caplog):
     def compare_outcomes(table, options, chunk_row_count=67):
         caplog.set_level(logging.INFO, "mmists")
         caplog.clear()
-        expected, expected_messages = describe_outcome(table, options), caplog.messages
+        expected = describe_outcome(table, options)
+        expected_messages = caplog.messages
         caplog.clear()
         with tiny_chunks(chunk_row_count):
             actual = describe_outcome(table, options)

@@ -66,7 +66,8 @@ def test_duplicates_option_combines_all_rows(method, expected):
 
 
 def test_duplicates_single_conflict_passes_in_short_prediction_history():
-    table, config = build_frame(["a"], HOURS, 4), DataConfig(history="6h", horizon="2h")
+    table = build_frame(["a"], HOURS, 4)
+    config = DataConfig(history="6h", horizon="2h")
     short = pd.concat([table[:5], table[:1].assign(value=6)])
     task = load_dataset(config, table).task
     assert read_for_task(short, None, config, task).observations.value[0] == 5

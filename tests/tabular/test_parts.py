@@ -77,7 +77,8 @@ def test_error_names_file_and_row(directory):
 def test_static_table_matches_joined_file(tmp_path, dialect):
     pd.concat([STATICS[::-1], STATICS[:1]]).to_csv(tmp_path / "statics.csv", **dialect)
     TABLE.to_csv(tmp_path / "table.csv", index=False)
-    sources, joined = (tmp_path / "table.csv", tmp_path / "statics.csv"), TABLE.merge(STATICS)
+    sources = (tmp_path / "table.csv", tmp_path / "statics.csv")
+    joined = TABLE.merge(STATICS)
     for names in (STATIC_NAMES, ("ward",)):
         assert read_contents(*sources, static=names) == read_contents(joined, static=names)
 

@@ -10,21 +10,25 @@ TABLES = (
     "ADMISSIONS", "PATIENTS", "D_ITEMS", "D_LABITEMS", "INPUTEVENTS_MV", "LABEVENTS",
     "OUTPUTEVENTS", "PRESCRIPTIONS",
 )  # fmt: skip
-CHUNK_ROWS = 500_000
+CHUNK_ROW_COUNT = 500_000
 _DATES = {"admittime", "dischtime", "dob", "starttime", "endtime", "charttime", "startdate"}
 _NUMBERS = {"subject_id", "hadm_id", "itemid", "has_chartevents_data", "amount", "rate", "valuenum"}
 
 
 def get_table_name(file: Path) -> str | None:
+    """Returns the upper-case table name of a `.csv` or `.csv.gz` file, and otherwise None."""
     name, _, kind = file.name.upper().partition(".")
     return name if kind in ("CSV", "CSV.GZ") else None
 
 
 class Database:
+    """The CSV files of the database, by table name."""
+
     def __init__(self, files: list[Path]) -> None:
         self._files = {get_table_name(file): file for file in files}
 
     def read_table(self, table: str, columns: list[str]) -> pd.DataFrame:
+        """Reads the `columns` of a table that fits in memory."""
         return pd.concat(self.iterate_chunks(table, columns))
 
     def iterate_chunks(
@@ -36,7 +40,9 @@ class Database:
         if missing := [name.upper() for name in columns if name not in header_names]:
             raise ValueError(f"{file.name} has no column {', '.join(missing)}")
         types = {header_names[name]: np.float64 if name in _NUMBERS else object for name in columns}
-        with pd.read_csv(file, usecols=list(types), dtype=types, chunksize=CHUNK_ROWS) as chunks:
+        with pd.read_csv(
+            file, usecols=list(types), dtype=types, chunksize=CHUNK_ROW_COUNT
+        ) as chunks:
             for chunk in chunks:
                 rows = chunk.rename(columns=str.lower)
                 if admissions is not None:

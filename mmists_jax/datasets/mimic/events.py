@@ -33,6 +33,7 @@ FAULTY_GLUCOSE = (103500, 117066)
 
 
 def read_input_events(database: Database, admissions: pd.Series) -> pd.DataFrame:
+    """Returns the inputs, with each infusion divided into steps of `INFUSION_STEP` seconds."""
     columns = ["starttime", "endtime", "amount", "amountuom", "rate", "rateuom"]
     parts = []
     for chunk in _label_rows(database, "INPUTEVENTS_MV", columns, labels.INPUTS, admissions):
@@ -40,10 +41,10 @@ def read_input_events(database: Database, admissions: pd.Series) -> pd.DataFrame
         chunk = _filter_units(chunk, "rateuom", RATE_UNITS)
         parts.append(chunk.drop(columns=["amountuom", "rateuom"]))
     rows = pd.concat(parts)
-    backwards = rows["amount"] < 0
+    is_reversed = rows["amount"] < 0
     rows = rows.assign(
-        time=rows["starttime"].mask(backwards, rows["endtime"]),
-        length=(rows["endtime"] - rows["starttime"]) * np.where(backwards, -1, 1),
+        time=rows["starttime"].mask(is_reversed, rows["endtime"]),
+        length=(rows["endtime"] - rows["starttime"]) * np.where(is_reversed, -1, 1),
         value=rows["amount"].abs(),
     )
     rows = _filter_limits(rows)
@@ -58,7 +59,9 @@ def read_input_events(database: Database, admissions: pd.Series) -> pd.DataFrame
 
 
 def read_lab_events(database: Database, admissions: pd.Series) -> pd.DataFrame:
-    columns, parts = ["charttime", "value", "valuenum"], []
+    """Returns the laboratory results. A glucose of NEG is -1."""
+    columns = ["charttime", "value", "valuenum"]
+    parts = []
     for rows in _label_rows(database, "LABEVENTS", columns, labels.LABS, admissions):
         glucose = rows["label"] == "Glucose"
         negative = glucose & rows["valuenum"].isna() & (rows["value"] == "NEG")
@@ -69,6 +72,7 @@ def read_lab_events(database: Database, admissions: pd.Series) -> pd.DataFrame:
 
 
 def read_output_events(database: Database, admissions: pd.Series) -> pd.DataFrame:
+    """Returns the fluid outputs, without outliers."""
     columns = ["charttime", "value"]
     chunks = _label_rows(database, "OUTPUTEVENTS", columns, labels.OUTPUTS, admissions)
     rows = pd.concat(chunk.astype({"value": np.float64}) for chunk in chunks)
@@ -76,7 +80,9 @@ def read_output_events(database: Database, admissions: pd.Series) -> pd.DataFram
 
 
 def read_prescriptions(database: Database, admissions: pd.Series) -> pd.DataFrame:
-    columns, parts = ["hadm_id", "startdate", "drug", "dose_val_rx", "dose_unit_rx"], []
+    """Returns the prescribed doses. A range of doses counts as its midpoint."""
+    columns = ["hadm_id", "startdate", "drug", "dose_val_rx", "dose_unit_rx"]
+    parts = []
     for rows in database.iterate_chunks("PRESCRIPTIONS", columns, admissions):
         rows = rows.assign(label=rows["drug"].map(labels.DRUG_LABELS).astype(LABEL))
         rows = rows.dropna(subset=["label", "dose_unit_rx"])
@@ -103,8 +109,10 @@ def _label_rows(
 
 
 def _filter_units(rows: pd.DataFrame, column: str, units: Mapping[str, list[str]]) -> pd.DataFrame:
-    wrong = [(rows["label"] == label) & ~rows[column].isin(valid) for label, valid in units.items()]
-    return rows[~np.any(wrong, axis=0)]
+    is_invalid = [
+        (rows["label"] == label) & ~rows[column].isin(valid) for label, valid in units.items()
+    ]
+    return rows[~np.any(is_invalid, axis=0)]
 
 
 def _filter_limits(rows: pd.DataFrame) -> pd.DataFrame:

@@ -23,6 +23,7 @@ MAX_AGE = 292
 
 
 def find_files(directory: Path) -> list[Path]:
+    """Returns the database's tables, or else the preprocessed file, or else no file."""
     files = {get_table_name(file): file for file in sorted(directory.iterdir(), reverse=True)}
     missing = [name for name in TABLES if name not in files]
     if not missing:
@@ -34,6 +35,7 @@ def find_files(directory: Path) -> list[Path]:
 
 
 def read_files(files: list[Path]) -> Table:
+    """Reads one preprocessed file, or applies the protocol to the database's tables."""
     if len(files) == 1:
         return read_masked_table(files[0], lambda minutes: minutes / 60)
     database = Database(files)
@@ -50,8 +52,8 @@ def select_cohort(database: Database) -> pd.Series:
     rows = rows.merge(database.read_table("PATIENTS", ["subject_id", "dob"]))
     days = (rows["dischtime"] - rows["admittime"]) // 86400
     age = (rows["admittime"] - rows["dob"]) // 86400 / 365
-    typical = (rows["has_chartevents_data"] == 1) & (rows["admission_type"] != "NEWBORN")
-    return rows["hadm_id"][days.between(3, 29) & age.between(15, MAX_AGE, "right") & typical]
+    is_eligible = (rows["has_chartevents_data"] == 1) & (rows["admission_type"] != "NEWBORN")
+    return rows["hadm_id"][days.between(3, 29) & age.between(15, MAX_AGE, "right") & is_eligible]
 
 
 def merge_events(rows: pd.DataFrame) -> Table:
