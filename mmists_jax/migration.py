@@ -22,7 +22,10 @@ def get_migrated_settings(run_directory: Path) -> dict[str, Any]:
     try:
         fields = json.loads((run_directory / "run.json").read_bytes())
         get_settings = {1: _get_format_1_settings, 2: _get_format_2_settings}
-        return get_settings[fields["format_version"]](fields)
+        settings = get_settings[fields["format_version"]](fields)
+        # These formats took every column of a static table, without --static.
+        statics = [static["name"] for static in fields["task"].get("statics", [])]
+        return settings | ({"data.static": statics} if statics else {})
     except (OSError, ValueError, KeyError, TypeError):  # loading the run reports these
         return {}
 
@@ -39,7 +42,9 @@ def migrate_settings(settings: dict[str, Any], run_directory: Path) -> dict[str,
     return settings | {
         key: value
         for key, value in migrated.items()
-        if settings.get(key) is None or key == "embed.note_input"
+        if settings.get(key) is None
+        or key == "embed.note_input"
+        or (key == "data.static" and not settings[key])
     }
 
 

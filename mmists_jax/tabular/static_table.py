@@ -7,6 +7,7 @@ import logging
 import pandas as pd
 
 from mmists_jax.config import DataConfig
+from mmists_jax.data.task import Task
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.tabular.files import Source, read_raw_table
 from mmists_jax.tabular.keys import read_names
@@ -17,9 +18,12 @@ log = logging.getLogger("mmists")
 
 
 def join_static_table(
-    raw_table: RawTable, source: Source, config: DataConfig, is_fitted: bool, is_training: bool
+    raw_table: RawTable, source: Source, config: DataConfig, task: Task | None, is_training: bool
 ) -> tuple[RawTable, DataConfig]:
-    """Returns the joined table, and a config in which each new column is static or ignored."""
+    """Returns the joined table, and a config in which each new column is static or ignored.
+
+    `task` is that of a trained model, if there is one.
+    """
     id_name = config.get_column("id")
     # The reader finds a file's header by the name of its time column, which here is the id's.
     by_id = dataclasses.replace(config, time_column=id_name)
@@ -27,9 +31,12 @@ def join_static_table(
     id_column = statics.require_column(id_name, "--id-column")
     if statics.frame.empty:
         raise InputError(f"{statics.name} has no rows")
-    statics = statics.select_rows(~statics.frame.astype(object).map(str).duplicated().to_numpy())
     ids = raw_table.read_categories(raw_table.require_column(id_name, "--id-column"))
-    static_ids = pd.Index(read_names(statics, id_column, ids.categories.tolist()).astype(object))
+    row_ids = read_names(statics, id_column, ids.categories.tolist()).astype(object)
+    texts = statics.frame.astype(object).map(str).assign(**{id_column: row_ids})
+    is_distinct = ~texts.duplicated().to_numpy()
+    statics = statics.select_rows(is_distinct)
+    static_ids = pd.Index(row_ids[is_distinct])
     statics.reject_cells(id_column, static_ids.duplicated(), "repeats an id, with other values")
     row = static_ids.get_indexer(ids.categories)
     if len(row) and (row < 0).all():
@@ -45,7 +52,7 @@ def join_static_table(
 
     names = [name for name in statics.frame.columns if name != id_column]
     shared = [name for name in names if raw_table.find_column(name)]
-    if shared and not is_fitted:
+    if shared and task is None:
         raise InputError(
             f"{statics.name} and {raw_table.name} both have the column {format_names(shared)}; "
             "remove it from one"
@@ -62,7 +69,11 @@ def join_static_table(
         )
     config = dataclasses.replace(config, ignore=(*config.ignore, *unassigned))
     static_names = {statics.find_column(name) for name in config.static}
-    number_columns = static_names - statics.categorical_columns
+    categorical_columns = statics.categorical_columns.intersection(names)
+    if task is not None:
+        trained = (static.name for static in task.statics if static.categories is not None)
+        categorical_columns = frozenset(filter(None, map(statics.find_column, trained)))
+    number_columns = static_names - categorical_columns
 
     def take_cells(cells: pd.Series, rows: slice) -> pd.api.extensions.ExtensionArray:
         return cells.array.take(row[ids.codes[rows]], allow_fill=True)
@@ -77,7 +88,6 @@ def join_static_table(
     joined = dataclasses.replace(
         raw_table.assign_columns(builders),
         name=f"{raw_table.name}, joined with {statics.name}",
-        categorical_columns=raw_table.categorical_columns
-        | (statics.categorical_columns & {*names}),
+        categorical_columns=raw_table.categorical_columns | categorical_columns,
     )
     return joined, config

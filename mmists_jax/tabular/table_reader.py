@@ -53,9 +53,7 @@ def read_table(
     """A table that no trained model describes: one to train on, or to forecast zero-shot."""
     raw_table = read_parts(source, config, [notes, static_table], is_training)
     if static_table is not None:
-        raw_table, config = join_static_table(
-            raw_table, static_table, config, is_fitted=False, is_training=is_training
-        )
+        raw_table, config = join_static_table(raw_table, static_table, config, None, is_training)
     return _convert_raw_table(raw_table, notes, config, None, is_training=is_training)
 
 
@@ -72,7 +70,7 @@ def read_for_task(
     config = dataclasses.replace(config, static=tuple(static.name for static in task.statics))
     if static_table is not None:
         raw_table, config = join_static_table(
-            raw_table, static_table, config, is_fitted=True, is_training=False
+            raw_table, static_table, config, task, is_training=False
         )
     for name in config.static:
         raw_table.require_column(name, "--static or --static-table")
@@ -158,8 +156,8 @@ def _convert_raw_table(
         variables = _remove_categories(variables, counts == 0)
     if task is None:
         limits.check_variable_count(len(variables.categories))
-        _warn_of_case_variants(variables.categories, "variables")
-    _warn_of_case_variants(ids.categories, "ids")
+        _warn_of_spelling_variants(variables.categories, "variables")
+    _warn_of_spelling_variants(ids.categories, "ids")
     tolerated_count = 0 if is_training else MAX_PREDICTION_CONFLICT_COUNT
     merge = DuplicateMerger(raw_table, roles, config, rows, variables, tolerated_count)
     table = build_table(cell_ids, cell_times, variables, value, keep_repeats, merge)
@@ -235,13 +233,13 @@ def _find_record_zones(
     return list(map(raw_table.part_zones.get, part_names, zones))
 
 
-def _warn_of_case_variants(names: pd.Index, kind: str) -> None:
-    folded = names.map(fold_name)
+def _warn_of_spelling_variants(names: pd.Index, kind: str) -> None:
+    folded = names.map(lambda name: fold_name(name).rstrip(".,;:"))
     if folded.has_duplicates:
         variants = sorted(names[folded.duplicated(keep=False)], key=str.casefold)
         log.warning(
-            f"The {kind} {format_names(variants)} differ only in letter case, and stay distinct. "
-            "If they are the same, give them one spelling."
+            f"The {kind} {format_names(variants)} differ only in letter case or final punctuation, "
+            "and stay distinct. If they are the same, give them one spelling."
         )
 
 

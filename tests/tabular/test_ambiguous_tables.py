@@ -289,6 +289,11 @@ def test_case_variants_are_named_and_spaces_trimmed(caplog):
     assert "'SpO2', 'spo2' differ only in letter case" in caplog.text
 
 
+def test_punctuation_variants_are_named(caplog):
+    read_source(pd.DataFrame({"time": 1, "variable": ["urea", "urea."], "value": 1}))
+    assert "'urea', 'urea.' differ only in" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("note_times", "options", "expected"),
     [

@@ -69,6 +69,14 @@ def test_prediction_follows_trained_kind_of_static(codes):
     assert read_for_task(CATEGORICAL, None, CONFIG, task).statics["clinic"].tolist() == [3, 7] * 6
 
 
+def test_decimal_codes_in_static_file_match_trained_categories(tmp_path):
+    table = WIDE.assign(clinic=CODES.map({3: "2.1", 7: "2.10"}).astype("category"))
+    task = load_dataset(CONFIG, table).task
+    table[["id", "clinic"]].to_csv(tmp_path / "statics.csv", index=False)
+    actual = read_for_task(WIDE, None, CONFIG, task, static_table=tmp_path / "statics.csv")
+    assert actual.statics["clinic"].tolist() == ["2.1", "2.10"] * 6
+
+
 NON_SCALARS = {
     "list": pa.array([[1, 2]] * len(WIDE)),
     "list of one": pa.array([*[None] * 24, *[["a"]] * (len(WIDE) - 24)]),

@@ -1,5 +1,6 @@
 """A table in several files, or with a static table, reads as the joined file does."""
 
+import json
 import logging
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 import pytest
 
 from mmists_jax import InputError
-from mmists_jax.config import DataConfig
+from mmists_jax.config import DataConfig, load_config
 from mmists_jax.paths import check_not_input
 from mmists_jax.tabular.files import read_raw_table
 from mmists_jax.tabular.origins import read_keys
@@ -108,6 +109,13 @@ def test_static_table_column_needs_role(outcome):
     assert not zero_shot.statics
 
 
+def test_stored_run_keeps_static_columns_that_it_did_not_name(tmp_path):
+    (tmp_path / "config.yaml").write_text("data: {static_table: statics.csv, static: []}")
+    task = {"statics": [{"name": name} for name in STATIC_NAMES]}
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 2, "task": task, "settings": {}}))
+    assert load_config([tmp_path / "config.yaml"]).data.static == STATIC_NAMES
+
+
 @pytest.mark.parametrize("pattern", ["", "*", "**", "**/*", "**/*.csv"])
 def test_directory_follows_symlinks_once_and_skips_non_data(tmp_path, pattern):
     root = tmp_path / "_data"
@@ -193,7 +201,7 @@ def test_float_spelling_of_id_matches_integer(tmp_path, spelling):
 
     for main_id, other_id in ((spelling, 200_000), (200_000, spelling)):
         notes = pd.DataFrame({"id": [other_id], "time": HOURS[1], "text": "awake"})
-        statics = pd.DataFrame({"id": [other_id], "age": 61})
+        statics = pd.DataFrame({"id": [other_id, other_id], "age": 61})
         config = DataConfig(static=("age",))
         actual = read_table(table.assign(id=main_id), notes, config, static_table=statics)
         assert actual.ids == (str(main_id),)
