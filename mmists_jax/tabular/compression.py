@@ -59,7 +59,8 @@ _OPENERS: dict[bytes | tuple[bytes, ...], Callable[[Path], Any]] = {
 
 def open_decompressed(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
     """Opens a binary stream of the file's decompressed content."""
-    return (_find_opener(path) or functools.partial(open, mode="rb"))(path)
+    opener = _find_opener(path)
+    return path.open("rb") if opener is None else opener(path)
 
 
 def open_random_access(path: Path) -> pa.NativeFile:

@@ -300,15 +300,20 @@ def _describe_non_scalar(cells: pd.Series) -> str | None:
     return None
 
 
+def is_float_spelling(cell: object) -> bool:
+    """Whether `cell` is text such as 7.0, which is the same name as 7."""
+    return isinstance(cell, str) and bool(_FLOAT_SPELLING.fullmatch(cell))
+
+
 def _rank_spelling(name: str) -> tuple[bool, bool]:
     """Of the spellings of one name, the lowest rank is kept."""
-    return bool(_INVISIBLE.search(name)), bool(_FLOAT_SPELLING.fullmatch(name))
+    return bool(_INVISIBLE.search(name)), is_float_spelling(name)
 
 
 def _get_name_key(name: str) -> str:
     """Returns the text that all spellings of `name` share. 007 and 1e3 are not 7 and 1000."""
     name = normalise_name(name)
-    if not _FLOAT_SPELLING.fullmatch(name):
+    if not is_float_spelling(name):
         return name
     number = decimal.Decimal(name.replace(",", "."))
     return str(int(number)) if number == int(number) else name

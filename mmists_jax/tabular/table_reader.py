@@ -6,7 +6,7 @@ import logging
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from mmists_jax.config import DataConfig
 from mmists_jax.data import chunks, limits
@@ -29,7 +29,7 @@ from mmists_jax.tabular.keys import (
 from mmists_jax.tabular.notes import attach_notes
 from mmists_jax.tabular.numbers import detect_decimal_mark, parse_numbers, parse_values
 from mmists_jax.tabular.parts import check_parts_are_one_series, read_parts
-from mmists_jax.tabular.raw_table import RawTable, fold_name
+from mmists_jax.tabular.raw_table import RawTable, fold_name, is_float_spelling
 from mmists_jax.tabular.record_columns import read_groups, read_split_starts, read_static_values
 from mmists_jax.tabular.roles import Roles
 from mmists_jax.tabular.series_keys import check_unnamed_columns, check_wide_column
@@ -173,7 +173,7 @@ def _convert_raw_table(
     }
     groups = read_groups(raw_table, roles.group, ids) if roles.group else None
     starts = read_split_starts(raw_table, roles.split, ids, times.values) if roles.split else None
-    labels = None if roles.id is None else read_labels(raw_table, roles.id, latest)
+    labels = None if roles.id is None else _read_record_labels(raw_table, roles.id, ids, latest)
     zones = _find_record_zones(raw_table, times, latest)
     table = dataclasses.replace(table, clock=times.clock, zones=zones, units=units, labels=labels)
     table = dataclasses.replace(table, statics=statics, groups=groups, split_starts=starts)
@@ -220,6 +220,16 @@ def _find_latest_rows(ids: pd.Categorical, time: RowFloats) -> Int[np.ndarray, "
     last = chunks.reduce_by_code(np.maximum, np.full(record_count, -np.inf), ids.codes, time)
     is_last = chunks.map_chunks(lambda record, time: time == last[record], ids.codes, time)
     return chunks.find_first_rows(ids.codes, record_count, is_last)
+
+
+def _read_record_labels(
+    raw_table: RawTable, column: str, ids: pd.Categorical, latest_rows: Int[np.ndarray, " records"]
+) -> Shaped[np.ndarray, " records"]:
+    """Each id as its latest row has it, except that 7.0 is 7 if other rows have that."""
+    labels = read_labels(raw_table, column, latest_rows)
+    if labels.dtype != object:
+        return labels
+    return np.where(list(map(is_float_spelling, labels)), ids.categories, labels)
 
 
 def _find_record_zones(

@@ -195,8 +195,9 @@ def test_partition_key_that_separates_series_is_named(tmp_path, key, shift):
 @pytest.mark.parametrize("spelling", ["200000.0", "200000.00", "200000,0", "2e+05"])
 def test_float_spelling_of_id_matches_integer(tmp_path, spelling):
     table = WIDE[:9].assign(id=200_000)
-    table[:4].assign(id=spelling).to_csv(tmp_path / "a.csv", index=False)
-    table[4:].to_parquet(tmp_path / "b.parquet")
+    table[4:].assign(id=spelling).to_csv(tmp_path / "a.csv", index=False)
+    table[:4].to_parquet(tmp_path / "b.parquet")
+    assert read_table(tmp_path, None, DataConfig()).labels.tolist() == ["200000"]
     assert read_contents(tmp_path) == read_contents(table)
 
     for main_id, other_id in ((spelling, 200_000), (200_000, spelling)):
