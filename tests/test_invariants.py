@@ -1,6 +1,5 @@
 """Properties that hold for any table, on seeded examples."""
 
-import contextlib
 import csv
 import datetime
 import re

@@ -16,8 +16,10 @@ from mmists_jax.data.splits import SPLITS
 from mmists_jax.datasets.registry import read_benchmark
 from mmists_jax.embeddings.spec import EmbeddingSpec
 from mmists_jax.evaluation import metrics
-from mmists_jax.prior.inference import PretrainedPrior
+from mmists_jax.prior.fitted_prior import FittedPrior
+from mmists_jax.prior.registry import get_weights_path, load_prior
 from mmists_jax.prior.statistics import compute_variable_statistics
+from mmists_jax.prior.statistics_sources import TrainStatistics
 from mmists_jax.sources.loading import load_dataset, load_for_task
 from mmists_jax.sources.reading import GivenTables, read_histories
 from mmists_jax.training.origin_shifts import OriginShifts
@@ -259,15 +261,14 @@ def test_training_inputs_ignore_test_period(tmp_path):
         task = data.task
         train = data["train"]
         val = data["val"]
-        prior = PretrainedPrior()
+        prior = load_prior(get_weights_path(config.model))
         rows = data.select_training_rows()
         statistics = compute_variable_statistics(rows, len(task.variables), task.history)
-        shifts = OriginShifts(
-            train, task, config.train, lambda part: prior.attach_forecasts(part, task, statistics)
-        )
-        val = prior.attach_forecasts(val, task, statistics)
+        fitted_prior = FittedPrior(prior, TrainStatistics(statistics))
+        shifts = OriginShifts(train, task, config.train, fitted_prior)
+        val = fitted_prior.attach_forecasts(val, task)
         layout = Layout.fit(train, config.model, 8, 0)
-        batcher = Batcher(task, config.model, layout, None, prior.width)
+        batcher = Batcher(task, config.model, layout, None, prior.hidden_width)
         spec = EmbeddingSpec(config.embed, "", task)
         queries = val.gather_queries()
         forecasts = Forecasts(queries, queries.value + 1, np.zeros((len(queries.time), 3)))
@@ -285,7 +286,7 @@ def test_training_inputs_ignore_test_period(tmp_path):
             forecasts.point, forecasts.queries, task
         )["mse"]
 
-    (seen, score) = collect_inputs_and_scores(before)
-    (seen_after, score_after) = collect_inputs_and_scores(after)
+    seen, score = collect_inputs_and_scores(before)
+    seen_after, score_after = collect_inputs_and_scores(after)
     np.testing.assert_equal(seen, seen_after)
     assert score_after < score / 10

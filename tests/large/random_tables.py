@@ -115,7 +115,7 @@ def generate_valid_case(seed, directory):
 
 def generate_faulty_case(fault, table_format, directory, seed=0):
     random = np.random.default_rng(seed)
-    (column, cell, _) = FAULTS[fault]
+    column, cell, _ = FAULTS[fault]
     rows = generate_rows(random, 10).dropna().astype(str)
     rows.loc[random.choice(rows.index[100:], 3, replace=False), column] = cell
     if fault == "split":

@@ -112,7 +112,9 @@ def test_static_table_column_needs_role(outcome):
 def test_stored_run_keeps_static_columns_that_it_did_not_name(tmp_path):
     (tmp_path / "config.yaml").write_text("data: {static_table: statics.csv, static: []}")
     task = {"statics": [{"name": name} for name in STATIC_NAMES]}
-    (tmp_path / "run.json").write_text(json.dumps({"format_version": 2, "task": task, "settings": {}}))
+    (tmp_path / "run.json").write_text(
+        json.dumps({"format_version": 2, "task": task, "settings": {}})
+    )
     assert load_config([tmp_path / "config.yaml"]).data.static == STATIC_NAMES
 
 
