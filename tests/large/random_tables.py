@@ -8,7 +8,8 @@ from mmists_jax import InputError
 from mmists_jax.config import DataConfig
 from mmists_jax.data.overlap import find_last_known_times
 from mmists_jax.evaluation.baselines import BaselineParameters, score_baselines
-from mmists_jax.prior.statistics import StatisticsSource, compute_variable_statistics
+from mmists_jax.prior.statistics import compute_variable_statistics
+from mmists_jax.prior.statistics_sources import PastStatistics
 from mmists_jax.sources.loading import load_dataset
 
 ROW_COUNT = 400
@@ -135,7 +136,7 @@ def describe_outcome(table, options):
     rows = samples.table
     digests = dataset.compute_training_digests()
     baselines = BaselineParameters.fit(dataset["val"], task)
-    past = StatisticsSource(rows, task.history, None, True)
+    origin = samples.windows["origin"]
     variable = np.arange(len(samples)) % len(task.variables)
     arrays = {
         "windows": samples.windows,
@@ -146,7 +147,9 @@ def describe_outcome(table, options):
         "statistics": compute_variable_statistics(
             dataset.select_training_rows(), len(task.variables), task.history
         ),
-        "past statistics": past.compute_statistics(variable, samples.windows),
+        "past statistics": PastStatistics().compute_statistics(
+            rows, task.history, variable, origin
+        ),
     }
     return {name: (array.dtype, array.tobytes()) for name, array in arrays.items()} | {
         "digest": dataset.digest,
