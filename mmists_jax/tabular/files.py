@@ -1,7 +1,8 @@
-"""Opening a CSV file, Parquet file or in-memory table as a raw table."""
+"""Opening a CSV, Parquet or Arrow file, or an in-memory table, as a raw table."""
 
 import contextlib
 import csv
+import dataclasses
 import itertools
 import os
 import re
@@ -12,12 +13,13 @@ from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.ipc
 import pyarrow.parquet
 from jaxtyping import Bool
 
 from mmists_jax.config import DataConfig
 from mmists_jax.errors import InputError, format_names
-from mmists_jax.paths import StrPath, parse_path
+from mmists_jax.paths import COMPRESSION_SUFFIX, StrPath, parse_path
 from mmists_jax.tabular.batches import (
     BatchStore,
     ColumnReader,
@@ -26,11 +28,26 @@ from mmists_jax.tabular.batches import (
     join_frames,
     split_rows,
 )
+from mmists_jax.tabular.compression import (
+    DECOMPRESSION_ERRORS,
+    SIGNATURE_BYTE_COUNT,
+    open_decompressed,
+    open_random_access,
+)
 from mmists_jax.tabular.csv_file import read_csv
-from mmists_jax.tabular.raw_table import RawTable, is_same_name, normalise_name
+from mmists_jax.tabular.raw_table import RawTable, build_raw_table, is_same_name, normalise_name
 
-PARQUET = (".parquet", ".pq")
-UNSUPPORTED = (".xls", ".xlsx", ".ods", ".zip")
+PARQUET = (".parquet", ".parq", ".pq", ".pqt")
+ARROW = (".feather", ".arrow", ".arrows", ".ipc")
+SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".xlsb", ".ods")
+UNSUPPORTED = (
+    *SPREADSHEETS, ".json", ".jsonl", ".ndjson", ".xml", ".orc", ".avro", ".h5", ".hdf5", ".nc",
+    ".pkl", ".pickle", ".npy", ".npz", ".mat", ".dta", ".sav", ".sas7bdat", ".rds", ".rdata", ".db",
+    ".sqlite", ".duckdb", ".tar", ".tgz", ".7z", ".rar",
+)  # fmt: skip
+_PARQUET_SIGNATURE = b"PAR1\x15"  # with the first byte of the Thrift header that follows
+_ARROW_FILE_SIGNATURE = b"ARROW1\0\0"
+_ARROW_STREAM_SIGNATURE = b"\xff\xff\xff\xff"
 UNNAMED_LEVEL = "Unnamed: level"  # of a MultiIndex
 
 
@@ -46,10 +63,12 @@ Sources: TypeAlias = Source | Sequence[Source]  # the observations may be in sev
 
 
 def is_path(source: object) -> TypeGuard[StrPath]:
+    """Whether `source` is a path, and not a table in memory."""
     return isinstance(source, str | os.PathLike)
 
 
 def is_on_disk(source: object) -> TypeGuard[StrPath | Sequence[StrPath]]:
+    """Whether `source` is a path or a list of paths."""
     return is_path(source) or (isinstance(source, list | tuple) and all(map(is_path, source)))
 
 
@@ -59,7 +78,7 @@ def read_raw_table(source: Source, config: DataConfig, table_name: str = "the ta
     if len(batches) == 1:
         return batches[0]
     frame = pd.concat([batch.frame for batch in batches])
-    return RawTable(batches[0].name, frame, batches[0].delimiter)
+    return dataclasses.replace(batches[0], cells=frame)
 
 
 def read_batched_table(
@@ -78,21 +97,31 @@ def read_batched_table(
             yield batch.frame
 
     cells = join_frames(iterate_frames(), store)
-    return RawTable(first.name, cells, first.delimiter, tuple(readers))
+    return build_raw_table(
+        first.name,
+        cells,
+        delimiter=first.delimiter,
+        unnamed=tuple(readers),
+        categorical_columns=first.categorical_columns,
+    )
 
 
 def _iterate_data_batches(
     source: Source, config: DataConfig, table_name: str
 ) -> Iterator[tuple[RawTable, list[tuple[str, pd.Series]]]]:
     """Each batch without its blank rows, and the unnamed columns that were taken out of it."""
-    time_column, names = config.get_column("time"), None
+    time_column = config.get_column("time")
+    names = None
     with _report_read_errors(source if is_path(source) else table_name):
         for batch in _read_source(source, time_column, config.encoding, table_name):
             if names is None:
                 names, named = _clean_column_names(batch, time_column)
             whole = batch.frame.set_axis(names, axis=1)
-            batch = RawTable(
-                batch.name, whole if named.all() else whole.loc[:, named], batch.delimiter
+            is_categorical = [isinstance(dtype, pd.CategoricalDtype) for dtype in whole.dtypes]
+            batch = dataclasses.replace(
+                batch,
+                cells=whole if named.all() else whole.loc[:, named],
+                categorical_columns=batch.categorical_columns.union(names[is_categorical]),
             )
             unnamed = [(names[i], whole.iloc[:, i]) for i in np.flatnonzero(~named)]
             if (time := batch.find_column(time_column)) is not None:
@@ -106,7 +135,7 @@ def _iterate_data_batches(
 def _report_read_errors(source_name: object) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, csv.Error) as error:
+    except (pa.ArrowException, OSError, csv.Error, *DECOMPRESSION_ERRORS) as error:
         raise InputError(f"{source_name} cannot be read: {error}") from None
 
 
@@ -125,22 +154,29 @@ def _clean_column_names(
         # pandas writes an unnamed index of times like this.
         for index in np.flatnonzero(~named):
             if re.match(r"\d{4}-\d\d-\d\d", "".join(map(str, raw_table.frame.iloc[:1, index]))):
-                names, named[index] = names.delete(index).insert(index, time_column), True
+                names = names.delete(index).insert(index, time_column)
+                named[index] = True
                 break
     return names, named
 
 
 def _find_non_data_rows(raw_table: RawTable, time_column: str) -> Bool[np.ndarray, " rows"]:
     """Blank rows, and headers that repeat in concatenated files."""
-    is_non_data, cells = raw_table.find_blank_cells(time_column), raw_table.frame[time_column]
+    is_non_data = raw_table.find_blank_cells(time_column)
+    cells = raw_table.frame[time_column]
     is_header = cells.dtype.kind not in "biufmM" and (cells == time_column).to_numpy(
         bool, na_value=False
     )
     is_non_data = is_non_data | is_header
     if is_non_data.any():
         candidates = raw_table.select_rows(is_non_data)
-        alike = [candidates.get_text(name).isin(["", name]) for name in raw_table.frame.columns]
-        is_non_data[is_non_data.copy()] = np.all(alike, axis=0)
+        is_blank_or_name = [
+            candidates.get_text(name).isin(["", name])
+            if candidates.has_scalar_cells(name)
+            else candidates.frame[name].isna()
+            for name in raw_table.columns
+        ]
+        is_non_data[is_non_data.copy()] = np.all(is_blank_or_name, axis=0)
     return is_non_data
 
 
@@ -167,28 +203,81 @@ def _read_source(
 def _read_file(path: Path, time_column: str, encoding: str | None) -> Iterator[RawTable]:
     if not path.is_file():
         raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
-    if path.suffix.lower() in PARQUET:
+    suffix = Path(re.sub(f"(?i){COMPRESSION_SUFFIX}$", "", path.name) or path).suffix.lower()
+    if suffix in UNSUPPORTED:
+        raise InputError(
+            f"{path} is a {suffix} file, which is not CSV, Parquet or Arrow; save its table in "
+            "one of those formats"
+        )
+    with open_decompressed(path) as stream:
+        signature = stream.read(SIGNATURE_BYTE_COUNT)
+    if suffix in PARQUET or signature.startswith(_PARQUET_SIGNATURE):
         return _read_parquet(path, time_column)
-    if path.suffix.lower() in UNSUPPORTED:
-        raise InputError(f"{path} is neither CSV nor Parquet; save its table as one of those")
+    if signature.startswith(_ARROW_STREAM_SIGNATURE):
+        return _read_arrow_stream(path, time_column)
+    if suffix in ARROW or signature == _ARROW_FILE_SIGNATURE:
+        return _read_arrow_file(path, time_column)
     return read_csv(path, time_column, encoding)
 
 
 def _read_parquet(path: Path, time_column: str) -> Iterator[RawTable]:
-    pd.io.parquet.get_engine("pyarrow")  # registers pandas' period type with Arrow
-    # With Arrow's default buffering, memory grows with the size of a row group, or of the file.
-    with pyarrow.parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
-        schema, start = file.schema_arrow, 0
-        index = _find_range_index(schema, file.metadata.num_rows)
+    _register_pandas_types()
+    with open_random_access(path) as source:
+        # With Arrow's default buffering, memory grows with the size of a row group, or of the file.
+        file = pyarrow.parquet.ParquetFile(source, buffer_size=2**16, pre_buffer=False)
+        schema = file.schema_arrow
         batches = file.iter_batches(get_batch_row_count(len(schema)))
-        for frame in _convert_arrow_batches(batches, schema):
-            stop = start + len(frame)
-            if index is not None:
-                frame.index = index[start:stop]
-            frame = _move_index_to_columns(frame, time_column, is_whole=False)
-            frame.index = pd.RangeIndex(start + 1, stop + 1)
-            yield RawTable(str(path), frame)
-            start = stop
+        yield from _convert_file_batches(path, batches, schema, file.metadata.num_rows, time_column)
+
+
+def _read_arrow_file(path: Path, time_column: str) -> Iterator[RawTable]:
+    _register_pandas_types()
+    with open_random_access(path) as source:
+        file = pyarrow.ipc.open_file(source)
+        indices = range(file.num_record_batches)
+        row_count = sum(len(file.get_batch(index)) for index in indices)
+        batches = map(file.get_batch, indices)
+        yield from _convert_file_batches(path, batches, file.schema, row_count, time_column)
+
+
+def _read_arrow_stream(path: Path, time_column: str) -> Iterator[RawTable]:
+    _register_pandas_types()
+    with open_random_access(path) as source:
+        row_count = sum(map(len, pyarrow.ipc.open_stream(source)))
+        source.seek(0)
+        reader = pyarrow.ipc.open_stream(source)
+        yield from _convert_file_batches(path, reader, reader.schema, row_count, time_column)
+
+
+def _register_pandas_types() -> None:
+    """Registers pandas' period type with Arrow."""
+    pd.io.parquet.get_engine("pyarrow")
+
+
+def _convert_file_batches(
+    path: Path,
+    batches: Iterable[pa.RecordBatch],
+    schema: pa.Schema,
+    row_count: int,
+    time_column: str,
+) -> Iterator[RawTable]:
+    """Restores the stored pandas index as columns, and numbers the rows from 1."""
+    index = _find_range_index(schema, row_count)
+    # Parquet restores only categories that are text. pandas' metadata names the others.
+    categorical_columns = frozenset(
+        str(column["name"]).strip()
+        for column in (schema.pandas_metadata or {}).get("columns", [])
+        if column.get("pandas_type") == "categorical"
+    )
+    start = 0
+    for frame in _convert_arrow_batches(batches, schema):
+        stop = start + len(frame)
+        if index is not None:
+            frame.index = index[start:stop]
+        frame = _move_index_to_columns(frame, time_column, is_whole=False)
+        frame.index = pd.RangeIndex(start + 1, stop + 1)
+        yield RawTable(str(path), frame, categorical_columns=categorical_columns)
+        start = stop
 
 
 def _find_range_index(schema: pa.Schema, row_count: int) -> pd.RangeIndex | None:
@@ -204,7 +293,8 @@ def _convert_arrow_batches(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema
 ) -> Iterator[pd.DataFrame]:
     """Frames of about one batch's length. Unless it is stored, the index counts all the rows."""
-    pieces, start = (part for batch in batches for part in split_rows(batch, len(schema))), 0
+    pieces = (part for batch in batches for part in split_rows(batch, len(schema)))
+    start = 0
     for group in group_into_batches(pieces, len(schema)):
         frame = _convert_arrow_table(pa.Table.from_batches(group, schema))
         if start and frame.index.name is None and isinstance(frame.index, pd.RangeIndex):
@@ -230,7 +320,9 @@ def _move_index_to_columns(
 ) -> pd.DataFrame:
     """An unnamed level of dates is the time. Other unnamed levels become unnamed columns."""
     has_time = any(is_same_name(str(name), time_column) for name in [*frame, *frame.index.names])
-    levels, names, placeholder = [], [], UNNAMED_LEVEL if frame.index.nlevels > 1 else ""
+    levels = []
+    names = []
+    placeholder = UNNAMED_LEVEL if frame.index.nlevels > 1 else ""
     # One batch cannot show that an index is unique.
     is_row_index = isinstance(frame.index, pd.RangeIndex) or (
         is_whole and frame.index.dtype.kind in "iu" and frame.index.is_unique
@@ -238,7 +330,8 @@ def _move_index_to_columns(
     for position, name in enumerate(frame.index.names):
         level = frame.index.get_level_values(position)
         if name is None and not has_time and isinstance(level, pd.DatetimeIndex | pd.PeriodIndex):
-            name, has_time = time_column, True
+            name = time_column
+            has_time = True
         if (name is not None and name not in frame) or (name is None and not is_row_index):
             levels.append(level.to_series(index=frame.index))
             names.append(placeholder if name is None else name)

@@ -7,6 +7,7 @@ import logging
 import pandas as pd
 
 from mmists_jax.config import DataConfig
+from mmists_jax.data.task import Task
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.tabular.files import Source, read_raw_table
 from mmists_jax.tabular.keys import read_names
@@ -17,9 +18,12 @@ log = logging.getLogger("mmists")
 
 
 def join_static_table(
-    raw_table: RawTable, source: Source, config: DataConfig, is_fitted: bool
+    raw_table: RawTable, source: Source, config: DataConfig, task: Task | None, is_training: bool
 ) -> tuple[RawTable, DataConfig]:
-    """Returns the joined table, and a config in which each new column is static or ignored."""
+    """Returns the joined table, and a config in which each new column is static or ignored.
+
+    `task` is that of a trained model, if there is one.
+    """
     id_name = config.get_column("id")
     # The reader finds a file's header by the name of its time column, which here is the id's.
     by_id = dataclasses.replace(config, time_column=id_name)
@@ -27,15 +31,18 @@ def join_static_table(
     id_column = statics.require_column(id_name, "--id-column")
     if statics.frame.empty:
         raise InputError(f"{statics.name} has no rows")
-    statics = statics.select_rows(~statics.frame.astype(str).duplicated().to_numpy())
     ids = raw_table.read_categories(raw_table.require_column(id_name, "--id-column"))
-    owners = pd.Index(read_names(statics, id_column, ids.categories.tolist()).astype(object))
-    statics.reject_cells(id_column, owners.duplicated(), "repeats an id, with other values")
-    row = owners.get_indexer(ids.categories)
+    row_ids = read_names(statics, id_column, ids.categories.tolist()).astype(object)
+    texts = statics.frame.astype(object).map(str).assign(**{id_column: row_ids})
+    is_distinct = ~texts.duplicated().to_numpy()
+    statics = statics.select_rows(is_distinct)
+    static_ids = pd.Index(row_ids[is_distinct])
+    statics.reject_cells(id_column, static_ids.duplicated(), "repeats an id, with other values")
+    row = static_ids.get_indexer(ids.categories)
     if len(row) and (row < 0).all():
         raise InputError(
             f"{statics.name} has none of the ids of {raw_table.name}: it has "
-            f"{format_names(owners, 3)}, and not {format_names(ids.categories, 3)}"
+            f"{format_names(static_ids, 3)}, and not {format_names(ids.categories, 3)}"
         )
     if len(missing := ids.categories[row < 0]):
         log.warning(
@@ -45,36 +52,42 @@ def join_static_table(
 
     names = [name for name in statics.frame.columns if name != id_column]
     shared = [name for name in names if raw_table.find_column(name)]
-    if shared and not is_fitted:
+    if shared and task is None:
         raise InputError(
             f"{statics.name} and {raw_table.name} both have the column {format_names(shared)}; "
             "remove it from one"
         )
     names = [name for name in names if name not in shared]
-    for name in names:
-        is_nested = statics.frame[name].map(pd.api.types.is_list_like).to_numpy(bool)
-        statics.reject_cells(
-            name, is_nested, "is a list, where a static value is one number or name"
-        )
     roles = *config.static, *config.ignore, config.group_column, config.split_column
     named = {statics.find_column(name) for name in roles if name}
-    unnamed = tuple(name for name in names if name not in named)
-    if config.static or is_fitted:
-        config = dataclasses.replace(config, ignore=(*config.ignore, *unnamed))
-    else:
-        config = dataclasses.replace(config, static=unnamed)
-        log.info(
-            f"The static columns are {format_names(unnamed)}; --ignore any that is an outcome."
+    unassigned = tuple(name for name in names if name not in named)
+    if unassigned and is_training and not config.static:
+        raise InputError(
+            f"{statics.name}, column {format_names(unassigned)} is constant within each id, so it "
+            "may be an outcome that leaks the future; name the columns that are known from the "
+            "start with --static, which leaves out the others, or pass --ignore for each"
         )
+    config = dataclasses.replace(config, ignore=(*config.ignore, *unassigned))
     static_names = {statics.find_column(name) for name in config.static}
+    categorical_columns = statics.categorical_columns.intersection(names)
+    if task is not None:
+        trained = (static.name for static in task.statics if static.categories is not None)
+        categorical_columns = frozenset(filter(None, map(statics.find_column, trained)))
+    number_columns = static_names - categorical_columns
 
     def take_cells(cells: pd.Series, rows: slice) -> pd.api.extensions.ExtensionArray:
         return cells.array.take(row[ids.codes[rows]], allow_fill=True)
 
     builders = {}
     for name in names:
-        numbers = convert_decimals(statics, name, config) if name in static_names else None
+        numbers = convert_decimals(statics, name, config) if name in number_columns else None
         cells = statics.frame[name] if numbers is None else pd.Series(numbers)
-        builders[name] = functools.partial(take_cells, cells.convert_dtypes())
-    name = f"{raw_table.name}, joined with {statics.name}"
-    return dataclasses.replace(raw_table.assign_columns(builders), name=name), config
+        if statics.has_scalar_cells(name):
+            cells = cells.convert_dtypes()
+        builders[name] = functools.partial(take_cells, cells)
+    joined = dataclasses.replace(
+        raw_table.assign_columns(builders),
+        name=f"{raw_table.name}, joined with {statics.name}",
+        categorical_columns=raw_table.categorical_columns | categorical_columns,
+    )
+    return joined, config

@@ -1,11 +1,12 @@
 """A user's long or wide table as a `Table`."""
 
 import dataclasses
+import datetime
 import logging
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from mmists_jax.config import DataConfig
 from mmists_jax.data import chunks, limits
@@ -28,7 +29,7 @@ from mmists_jax.tabular.keys import (
 from mmists_jax.tabular.notes import attach_notes
 from mmists_jax.tabular.numbers import detect_decimal_mark, parse_numbers, parse_values
 from mmists_jax.tabular.parts import check_parts_are_one_series, read_parts
-from mmists_jax.tabular.raw_table import RawTable, fold_name
+from mmists_jax.tabular.raw_table import RawTable, fold_name, is_float_spelling
 from mmists_jax.tabular.record_columns import read_groups, read_split_starts, read_static_values
 from mmists_jax.tabular.roles import Roles
 from mmists_jax.tabular.series_keys import check_unnamed_columns, check_wide_column
@@ -52,7 +53,7 @@ def read_table(
     """A table that no trained model describes: one to train on, or to forecast zero-shot."""
     raw_table = read_parts(source, config, [notes, static_table], is_training)
     if static_table is not None:
-        raw_table, config = join_static_table(raw_table, static_table, config, is_fitted=False)
+        raw_table, config = join_static_table(raw_table, static_table, config, None, is_training)
     return _convert_raw_table(raw_table, notes, config, None, is_training=is_training)
 
 
@@ -68,7 +69,9 @@ def read_for_task(
     raw_table = read_parts(source, config, [notes, static_table], is_training=False)
     config = dataclasses.replace(config, static=tuple(static.name for static in task.statics))
     if static_table is not None:
-        raw_table, config = join_static_table(raw_table, static_table, config, is_fitted=True)
+        raw_table, config = join_static_table(
+            raw_table, static_table, config, task, is_training=False
+        )
     for name in config.static:
         raw_table.require_column(name, "--static or --static-table")
     # Ignored columns may be gone, and a table that is not split ignores its group column.
@@ -82,8 +85,8 @@ def read_for_task(
     check_clock(table.clock, task.clock, raw_table.name)
     check_units(table.units, task.units, raw_table.name)
     for static in task.statics:
-        held = set(pd.Series(table.statics[static.name]).dropna())
-        if static.categories and (new := sorted(held - set(static.categories))):
+        values = set(pd.Series(table.statics[static.name]).dropna())
+        if static.categories and (new := sorted(values - set(static.categories))):
             log.warning(
                 f"Training saw few or no ids with a {static.name} of {format_names(new)}, so it "
                 "counts as unknown."
@@ -101,10 +104,10 @@ def _convert_raw_table(
     keep_repeats: bool = False,
     is_training: bool = False,
 ) -> Table:
-    roles = Roles.from_raw_table(raw_table, config)
+    roles = Roles.from_raw_table(raw_table, config, task.variables if task else ())
     if roles.unused:
         unused = format_names(roles.unused)
-        log.info(f"Not using the columns {unused}; --static takes facts about an id.")
+        log.info(f"Not using the columns {unused}; pass --static for any that is constant per id.")
     if roles.id is None and task is None and not config.as_variable:
         check_unnamed_columns(raw_table, roles.time, roles.variable)
     if not roles.values:
@@ -137,7 +140,8 @@ def _convert_raw_table(
         rows, variables, value = _melt_columns(raw_table, roles.values, mark, config, known)
         counts = chunks.count_codes(variables.codes, len(roles.values))
         if task is None:
-            record, edges = ids.codes if roles.id else None, np.cumsum(counts[:-1])
+            record = ids.codes if roles.id else None
+            edges = np.cumsum(counts[:-1])
             parts = zip(roles.values, np.split(rows, edges), np.split(value, edges), strict=True)
             for column, filled, cells in parts:
                 check_wide_column(raw_table, column, record, times.values, filled, cells, config)
@@ -152,8 +156,8 @@ def _convert_raw_table(
         variables = _remove_categories(variables, counts == 0)
     if task is None:
         limits.check_variable_count(len(variables.categories))
-        _warn_of_case_variants(variables.categories, "variables")
-    _warn_of_case_variants(ids.categories, "ids")
+        _warn_of_spelling_variants(variables.categories, "variables")
+    _warn_of_spelling_variants(ids.categories, "ids")
     tolerated_count = 0 if is_training else MAX_PREDICTION_CONFLICT_COUNT
     merge = DuplicateMerger(raw_table, roles, config, rows, variables, tolerated_count)
     table = build_table(cell_ids, cell_times, variables, value, keep_repeats, merge)
@@ -169,8 +173,8 @@ def _convert_raw_table(
     }
     groups = read_groups(raw_table, roles.group, ids) if roles.group else None
     starts = read_split_starts(raw_table, roles.split, ids, times.values) if roles.split else None
-    labels = None if roles.id is None else read_labels(raw_table, roles.id, latest)
-    zones = times.get_zones(latest)
+    labels = None if roles.id is None else _read_record_labels(raw_table, roles.id, ids, latest)
+    zones = _find_record_zones(raw_table, times, latest)
     table = dataclasses.replace(table, clock=times.clock, zones=zones, units=units, labels=labels)
     table = dataclasses.replace(table, statics=statics, groups=groups, split_starts=starts)
     table = dataclasses.replace(table, known_future=config.known_future)
@@ -218,13 +222,34 @@ def _find_latest_rows(ids: pd.Categorical, time: RowFloats) -> Int[np.ndarray, "
     return chunks.find_first_rows(ids.codes, record_count, is_last)
 
 
-def _warn_of_case_variants(names: pd.Index, kind: str) -> None:
-    folded = names.map(fold_name)
+def _read_record_labels(
+    raw_table: RawTable, column: str, ids: pd.Categorical, latest_rows: Int[np.ndarray, " records"]
+) -> Shaped[np.ndarray, " records"]:
+    """Each id as its latest row has it, except that 7.0 is 7 if other rows have that."""
+    labels = read_labels(raw_table, column, latest_rows)
+    if labels.dtype != object:
+        return labels
+    return np.where(list(map(is_float_spelling, labels)), ids.categories, labels)
+
+
+def _find_record_zones(
+    raw_table: RawTable, times: Times, latest_rows: Int[np.ndarray, " records"]
+) -> list[datetime.tzinfo] | None:
+    """The zone of each record's latest row. A part's zone has clock changes, and an offset none."""
+    zones = times.get_zones(latest_rows)
+    if zones is None or not raw_table.part_zones:
+        return zones
+    part_names = raw_table.take_rows(latest_rows).frame.index.get_level_values(0)
+    return list(map(raw_table.part_zones.get, part_names, zones))
+
+
+def _warn_of_spelling_variants(names: pd.Index, kind: str) -> None:
+    folded = names.map(lambda name: fold_name(name).rstrip(".,;:"))
     if folded.has_duplicates:
         variants = sorted(names[folded.duplicated(keep=False)], key=str.casefold)
         log.warning(
-            f"The {kind} {format_names(variants)} differ only in letter case, and are kept apart. "
-            "If they are the same, spell them alike."
+            f"The {kind} {format_names(variants)} differ only in letter case or final punctuation, "
+            "and stay distinct. If they are the same, give them one spelling."
         )
 
 
@@ -234,7 +259,9 @@ def _melt_columns(
     # As with any header, letter case does not matter.
     found = {raw_table.find_column(name): name for name in known}
     names = pd.Index([name if name in known else found.get(name, name) for name in columns])
-    rows, codes, values = ArrayBuilder(), ArrayBuilder(), ArrayBuilder()
+    rows = ArrayBuilder()
+    codes = ArrayBuilder()
+    values = ArrayBuilder()
     for code, column in zip(pd.Categorical(names, names).codes, columns, strict=True):
         value, bad = parse_numbers(raw_table, column, mark)
         if bad.any():
@@ -244,7 +271,8 @@ def _melt_columns(
                     column,
                     bad,
                     f"is text, in a table read as wide; leave the column out with --ignore "
-                    f"{column!r}, or give it a role: --static, --id-column or --variable-column",
+                    f"{column!r}, or give it a role: --static, --id-column or --variable-column; "
+                    "for categories that change over time, make one column of 0 and 1 for each",
                 )
             value = parse_values(raw_table, column, mark, config)
         for part in chunks.iterate_slices(len(value)):

@@ -29,7 +29,8 @@ def compare_outcomes(tiny_chunks, caplog):
     def compare_outcomes(table, options, chunk_row_count=67):
         caplog.set_level(logging.INFO, "mmists")
         caplog.clear()
-        expected, expected_messages = describe_outcome(table, options), caplog.messages
+        expected = describe_outcome(table, options)
+        expected_messages = caplog.messages
         caplog.clear()
         with tiny_chunks(chunk_row_count):
             actual = describe_outcome(table, options)
@@ -97,7 +98,7 @@ def test_static_table_joins_every_batch(rows, tmp_path, compare_outcomes):
     pd.DataFrame({"id": np.arange(9) * 7, "age": "1,5", "sex": "f"}).to_csv(
         tmp_path / "static.csv", sep=";", index=False
     )
-    options = WINDOWS | {"static_table": str(tmp_path / "static.csv")}
+    options = WINDOWS | {"static_table": str(tmp_path / "static.csv"), "static": ("age", "sex")}
     assert '"name":"age"' in compare_outcomes(rows, options)["task"]
 
 

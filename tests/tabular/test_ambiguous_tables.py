@@ -66,7 +66,8 @@ def test_duplicates_option_combines_all_rows(method, expected):
 
 
 def test_duplicates_single_conflict_passes_in_short_prediction_history():
-    table, config = build_frame(["a"], HOURS, 4), DataConfig(history="6h", horizon="2h")
+    table = build_frame(["a"], HOURS, 4)
+    config = DataConfig(history="6h", horizon="2h")
     short = pd.concat([table[:5], table[:1].assign(value=6)])
     task = load_dataset(config, table).task
     assert read_for_task(short, None, config, task).observations.value[0] == 5
@@ -286,6 +287,11 @@ def test_case_variants_are_named_and_spaces_trimmed(caplog):
     )
     assert table.variables == ("SpO2", "spo2")
     assert "'SpO2', 'spo2' differ only in letter case" in caplog.text
+
+
+def test_punctuation_variants_are_named(caplog):
+    read_source(pd.DataFrame({"time": 1, "variable": ["urea", "urea."], "value": 1}))
+    assert "'urea', 'urea.' differ only in" in caplog.text
 
 
 @pytest.mark.parametrize(
