@@ -21,8 +21,11 @@ def main() -> None:
     from embed.extraction import extract_tokens
     from mmists_jax.config import load_config
     from mmists_jax.embeddings.spec import build_spec
+    from mmists_jax.filesystem import check_cache_directory
     from mmists_jax.sources.loading import load_dataset
 
+    if arguments.store is None:
+        check_cache_directory("stores", "pass --store")  # a temporary store would be lost at exit
     config = load_config(arguments.config, options.get_source_settings(arguments))
     dataset = load_dataset(config.data)
     spec = build_spec(config, dataset.task, len(dataset.samples.table.notes) > 0)

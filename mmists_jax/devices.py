@@ -23,16 +23,15 @@ from mmists_jax.errors import InputError
 Item = TypeVar("Item")
 
 log = logging.getLogger("mmists")
-# `warn_of_unused_gpu` replaces this warning, and gives the remedy.
-logging.getLogger("jax._src.xla_bridge").addFilter(
-    lambda record: "CUDA-enabled jaxlib is not installed" not in record.getMessage()
-)
 
 
 class Devices:
+    """A one-dimensional mesh, whose axis splits each batch."""
+
     def __init__(self, devices: Sequence[jax.Device]) -> None:
         warn_of_unused_gpu()
-        self.count, self.platform = len(devices), devices[0].platform
+        self.count = len(devices)
+        self.platform = devices[0].platform
         self._mesh = Mesh(np.array(devices), ("batch",))
         self.replicated = NamedSharding(self._mesh, PartitionSpec())
 
@@ -40,6 +39,7 @@ class Devices:
         return self.platform if self.count == 1 else f"{self.count} {self.platform} devices"
 
     def get_split_sharding(self, axis: int) -> NamedSharding:
+        """The sharding that divides `axis` among the devices."""
         return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, "batch"))
 
     def compile_function(self, function: Callable[..., Any], *shardings: NamedSharding) -> Any:
@@ -150,11 +150,11 @@ def _has_nvidia_gpu() -> bool:
         return False
 
 
-def broadcast_flag(choice: bool) -> bool:
-    """Waits for all hosts, and returns the primary host's `choice`."""
+def broadcast_flag(flag: bool) -> bool:
+    """Waits for all hosts, and returns the primary host's `flag`."""
     if jax.process_count() == 1:
-        return choice
-    return bool(multihost_utils.broadcast_one_to_all(np.int32(choice)))
+        return flag
+    return bool(multihost_utils.broadcast_one_to_all(np.int32(flag)))
 
 
 def run_on_primary_host(write: Callable[[], object]) -> None:

@@ -1,5 +1,8 @@
 """The cache directory, private permissions, atomic writes and locks."""
 
+import errno
+import functools
+import logging
 import os
 import shutil
 import tempfile
@@ -14,12 +17,65 @@ import platformdirs
 from mmists_jax.errors import InputError
 from mmists_jax.paths import parse_path
 
+log = logging.getLogger("mmists")
+
 PARTIAL = ".partial-"
+FULL_DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+URL_ROOTS = ("/gs", "/s3", "/az", "/hf")
+PROCESS_ROOT = Path("/proc/self/root")
 
 
 def get_cache_directory(name: str) -> Path:
+    """The cache's subdirectory `name`. If that cannot be created, one that lasts until exit."""
+    try:
+        return create_cache_directory(name)
+    except OSError as error:
+        log.debug(f"Running without a cache: {error}")
+        return make_private_directory(_get_temporary_cache().path / name)
+
+
+def create_cache_directory(name: str) -> Path:
+    """The cache's subdirectory `name`, for files that must outlast the process."""
     root = parse_path(os.environ.get("MMISTS_CACHE") or platformdirs.user_cache_dir("mmists"))
     return make_private_directory(root / name)
+
+
+def check_cache_directory(name: str, remedy: str) -> None:
+    """Raises `InputError` if `get_cache_directory` would return a temporary directory."""
+    try:
+        create_cache_directory(name)
+    except OSError as error:
+        raise InputError(
+            f"the cache directory cannot be created ({error}); set MMISTS_CACHE, or {remedy}"
+        ) from None
+
+
+@functools.cache
+def _get_temporary_cache() -> "ScratchDirectory":
+    return ScratchDirectory()
+
+
+def delete_oldest_files(directory: Path, max_file_count: int) -> None:
+    """Keeps the `max_file_count` files in `directory` that were modified last."""
+    files = filter(Path.is_file, directory.iterdir())
+    for path in sorted(files, key=os.path.getmtime)[:-max_file_count]:
+        path.unlink(missing_ok=True)
+
+
+def escape_local_path(path: Path) -> str:
+    """The absolute `path`, in a form that orbax and JAX cannot take for a URL.
+
+    Their path library maps /gs/a to gs://a. On Linux, /proc/self/root/gs/a is the same local file.
+    """
+    path = path.resolve()
+    if not any(path.is_relative_to(root) for root in URL_ROOTS):
+        return str(path)
+    if not PROCESS_ROOT.is_dir():
+        raise InputError(
+            f"orbax and JAX read a path under {Path(*path.parts[:2])} as a URL, so they cannot "
+            f"write to {path}; choose another directory"
+        )
+    return f"{PROCESS_ROOT}{path}"
 
 
 def make_private_directory(path: Path) -> Path:
@@ -32,6 +88,7 @@ def make_private_directory(path: Path) -> Path:
 
 
 def restrict_to_owner(path: Path) -> None:
+    """Removes the permissions of the group and of others, where the file system allows it."""
     if (mode := path.stat().st_mode) & 0o077:
         # Another account's path, or a file system without modes, cannot be changed.
         with suppress(OSError):
@@ -67,6 +124,7 @@ def write_atomically(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes UTF-8, atomically and durably."""
     with write_atomically(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
@@ -110,6 +168,7 @@ def acquire_lock(lock: Path) -> AbstractContextManager[object]:
 
 @contextmanager
 def lock_directory(directory: Path) -> Iterator[None]:
+    """Creates `directory`, and excludes other writers from it for the block."""
     directory.mkdir(parents=True, exist_ok=True)
     with acquire_lock(directory / ".lock"), add_path_to_errors(directory):
         remove_partial_writes(directory)

@@ -1,6 +1,8 @@
 """Loading a backbone from its directory, truncated after the last layer that is stored."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,12 +28,26 @@ class Parts(NamedTuple):
 
 
 def load_parts(spec: Spec, directory: Path, device: torch.device) -> Parts:
+    try:
+        with _silence_transformers():
+            return _read_parts(spec, directory, device)
+    except (OSError, json.JSONDecodeError, safetensors.SafetensorError) as error:
+        raise InputError(f"backbone {spec.config.backbone!r} is incomplete: {error}") from None
+
+
+@contextlib.contextmanager
+def _silence_transformers() -> Iterator[None]:
+    """Hides its progress bar, and its report of the layers that were left out on purpose."""
+    verbosity = transformers.logging.get_verbosity()
+    has_progress_bar = transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        return _read_parts(spec, directory, device)
-    except (OSError, json.JSONDecodeError, safetensors.SafetensorError) as error:
-        raise InputError(f"backbone {spec.config.backbone!r} is incomplete: {error}") from None
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if has_progress_bar:
+            transformers.logging.enable_progress_bar()
 
 
 def _read_parts(spec: Spec, directory: Path, device: torch.device) -> Parts:

@@ -5,6 +5,7 @@ them with their last reference, even after a kill.
 """
 
 import contextlib
+import errno
 import math
 import mmap
 import os
@@ -21,7 +22,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mmists_jax.errors import InputError
-from mmists_jax.filesystem import get_cache_directory
+from mmists_jax.filesystem import FULL_DISK_ERRNOS, create_cache_directory
 
 MAX_IN_MEMORY_BYTES = 2**25  # of one array
 # Mapped pages count as the process's memory. Past this many bytes, they are released periodically.
@@ -29,6 +30,8 @@ MAX_RESIDENT_BYTES = 2**29
 RELEASE_INTERVAL_SECONDS = 0.02
 # Linux caches a file in blocks as large as its writes, and reading one row maps a whole block.
 WRITE_BYTE_COUNT = 2**16
+# How a file system without `posix_fallocate`, such as ZFS or many FUSE mounts, rejects it.
+UNSUPPORTED_ERRNOS = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 T = TypeVar("T")
 
@@ -38,13 +41,8 @@ def allocate_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     byte_count = math.prod(shape) * np.dtype(dtype).itemsize
     if byte_count <= MAX_IN_MEMORY_BYTES:
         return np.zeros(shape, dtype)
-    # The blocks are reserved now, as a write through a mapping to a full disk kills the process.
     with _report_disk_errors(), _open_file() as file:
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, byte_count)
-        else:
-            for start in range(0, byte_count, WRITE_BYTE_COUNT):
-                file.write(bytes(min(WRITE_BYTE_COUNT, byte_count - start)))
+        _reserve_blocks(file, byte_count)
         return _map_file(file, dtype).reshape(shape)
 
 
@@ -57,6 +55,7 @@ class ArrayBuilder:
         self._file: IO[bytes] | None = None
 
     def append(self, chunk: np.ndarray) -> None:
+        """Adds rows. `chunk` must not be modified afterwards."""
         assert not self._chunks or chunk.dtype == self._chunks[-1].dtype
         self._byte_count += chunk.nbytes
         if self._chunks and self._byte_count > MAX_IN_MEMORY_BYTES and not chunk.dtype.hasobject:
@@ -64,6 +63,7 @@ class ArrayBuilder:
         self._chunks.append(chunk)
 
     def build_array(self) -> np.ndarray:
+        """Joins the chunks, of which there must be at least one. Call it once."""
         last = self._chunks[-1]
         if self._file is None:
             return last if len(self._chunks) == 1 else np.concatenate(self._chunks)
@@ -103,10 +103,23 @@ class ObjectFile:
         return read_object
 
 
+def _reserve_blocks(file: IO[bytes], byte_count: int) -> None:
+    """Fails now if the disk is full, where a write through a mapping would kill the process."""
+    if hasattr(os, "posix_fallocate"):
+        try:
+            os.posix_fallocate(file.fileno(), 0, byte_count)
+            return
+        except OSError as error:
+            if error.errno not in UNSUPPORTED_ERRNOS:
+                raise
+    for start in range(0, byte_count, WRITE_BYTE_COUNT):
+        file.write(bytes(min(WRITE_BYTE_COUNT, byte_count - start)))
+
+
 def _get_spill_directory() -> Path:
     """The cache directory comes first, as the system's temporary one is often held in memory."""
     with contextlib.suppress(OSError):
-        if os.access(directory := get_cache_directory("spill"), os.W_OK):
+        if os.access(directory := create_cache_directory("spill"), os.W_OK):
             return directory
     return Path(tempfile.gettempdir())
 
@@ -132,10 +145,12 @@ def _report_disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        remedy = "set MMISTS_CACHE to a directory on a local disk"
+        if error.errno in FULL_DISK_ERRNOS:
+            remedy = "free some space, or set MMISTS_CACHE to a directory on a larger disk"
         raise InputError(
             f"a table this large needs temporary files, and {_get_spill_directory()} cannot hold "
-            f"them: {error.strerror}; free some space, or set MMISTS_CACHE to a directory on a "
-            "larger disk"
+            f"them: {error.strerror}; {remedy}"
         ) from None
 
 
@@ -160,7 +175,8 @@ class _PageReleaser:
             os.register_at_fork(after_in_child=self._reset_thread)
 
     def _reset_thread(self) -> None:
-        self._lock, self._is_running = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._is_running = False
 
     def add_mapping(self, mapping: mmap.mmap) -> None:
         with self._lock:

@@ -1,10 +1,13 @@
 """Orbax checkpoints of named arrays, each with a checksum. Every host must make the same calls."""
 
+import contextlib
 import logging
 import os
 import re
 import shutil
+import threading
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +15,24 @@ import numpy as np
 import tensorstore
 
 from mmists_jax.devices import broadcast_flag, run_on_primary_host
+from mmists_jax.filesystem import escape_local_path
 
 log = logging.getLogger("mmists")
 
 Arrays = dict[str, np.ndarray]
 _ARRAY_KEY = "/.zarray"  # ends the key of each array's metadata
+_ABSL_LOCK = threading.RLock()
 
 
 def save_checkpoint(directory: Path, epoch: int, arrays: Arrays, keep: int) -> None:
     """Writes `directory/epoch` atomically, then deletes all but `keep` - 1 earlier ones."""
-    path, checksum = directory.resolve() / str(epoch), _compute_checksum(arrays)
+    path = directory.resolve() / str(epoch)
+    checksum = _compute_checksum(arrays)
     # A resumed run can save an epoch that already has an identical checkpoint.
     earlier = restore_checkpoint(path) if broadcast_flag(path.exists()) else None
     if broadcast_flag(earlier is None or _compute_checksum(earlier) != checksum):
         _remove_checkpoints([*directory.glob("*-tmp*"), *directory.glob(path.name)])
-        try:
-            create_checkpointer().save(path, arrays | {"checksum": np.array(checksum)})
-        except ValueError as error:  # how TensorStore reports a full disk
-            if code := re.search(r"(?:OS error |os_error_code=')(\d+)", str(error)):
-                raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
-            raise OSError(f"could not write {path}: {str(error).split(' [')[0]}") from error
+        _write_arrays(path, arrays | {"checksum": np.array(checksum)})
     kept = [old for old in list_checkpoints(directory) if int(old.name) <= epoch][:keep]
     obsolete = [old for old in list_checkpoints(directory) if old not in kept]
     _remove_checkpoints([*directory.glob("*-tmp*"), *obsolete])
@@ -69,16 +70,41 @@ def list_checkpoints(directory: Path) -> list[Path]:
 
 
 def create_checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # imported lazily, so as not to delay the first step
+    """It saves synchronously and deletes nothing; a CheckpointManager's policy may skip a save."""
+    with _redirect_absl_log():
+        import orbax.checkpoint as ocp  # imported lazily, so as not to delay the first step
 
-    logging.getLogger("absl").addFilter(_filter_orbax_log)
-    # It saves synchronously and deletes nothing; a CheckpointManager's policy may skip a save.
-    return ocp.Checkpointer(ocp.StandardCheckpointHandler(use_ocdbt=True))
+        return ocp.Checkpointer(ocp.StandardCheckpointHandler(use_ocdbt=True))
 
 
-def _filter_orbax_log(record: logging.LogRecord) -> bool:
-    """Orbax's threads log the traceback of an error that is then raised to the caller."""
-    return not (record.exc_info and "orbax" in record.pathname)
+def _write_arrays(path: Path, arrays: Arrays) -> None:
+    try:
+        with _redirect_absl_log():
+            create_checkpointer().save(escape_local_path(path), arrays)
+    except ValueError as error:  # how TensorStore reports a full disk
+        if code := re.search(r"(?:OS error |os_error_code=')(\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+        raise OSError(f"could not write {path}: {str(error).split(' [')[0]}") from error
+
+
+@contextlib.contextmanager
+def _redirect_absl_log() -> Iterator[None]:
+    """Within the block, orbax's messages are debug records of the logger `mmists.orbax`.
+
+    Orbax logs through absl, whose `log` calls `logging.basicConfig` for a message of any level.
+    """
+    from absl import logging as absl_logging
+
+    def log_message(_level: int, *arguments: Any, **options: Any) -> None:
+        log.getChild("orbax").debug(*arguments, **options)
+
+    with _ABSL_LOCK:
+        original = absl_logging.log
+        absl_logging.log = log_message
+        try:
+            yield
+        finally:
+            absl_logging.log = original
 
 
 def _remove_checkpoints(paths: list[Path]) -> None:
