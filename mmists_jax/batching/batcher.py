@@ -16,15 +16,15 @@ from jaxtyping import Float, Int
 from mmists_jax.batching.buckets import fill_buckets
 from mmists_jax.batching.layout import Layout, Slots, round_up_to_multiple
 from mmists_jax.batching.rows import (
-    Columns,
+    GatheredRows,
     Measurements,
     PriorRows,
     Reflection,
-    Rows,
+    SourceColumns,
     TokenRows,
-    Windows,
+    WindowIndices,
     gather_rows,
-    group_rows,
+    group_rows_by_sample,
 )
 from mmists_jax.config import ModelConfig
 from mmists_jax.data.arrays import AnyArray, get_namespace, pad_rows
@@ -53,6 +53,8 @@ MAX_LOSS_SCALE_FACTOR = 3
 
 
 class Targets(NamedTuple):
+    """The true value of each query of a batch, and how the loss weighs it."""
+
     value: Float[AnyArray, " queries"]  # in its series' units
     variable: Int[AnyArray, " queries"]
     weight: Float[AnyArray, " queries"]  # 0 for padding
@@ -63,6 +65,8 @@ class Targets(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Batcher:
+    """Builds the batches of one model, with the scalings that it was trained with."""
+
     task: Task
     config: ModelConfig
     layout: Layout
@@ -73,6 +77,7 @@ class Batcher:
     def plan_batches(
         self, samples: Samples, store: TokenStore | None, required_slots: Slots | None = None
     ) -> Iterator[tuple[Layout, Int[np.ndarray, " batch"]]]:
+        """Yields each batch's layout, and the indices of its samples."""
         indices = samples.windows["index"]
         tokens = (
             np.zeros(len(samples), int)
@@ -100,6 +105,7 @@ class Batcher:
         return batch._replace(tokens=self._standardise_tokens(rows))
 
     def pad_layout(self, layout: Layout) -> Layout:
+        """Returns `layout` with sizes that divide among `slices` devices."""
         return layout.pad_for_devices(self.slices, len(self.task.variables))
 
     def describe_windows(
@@ -109,29 +115,33 @@ class Batcher:
         store: TokenStore | None,
         token_share: float = 1.0,
         reflection: Reflection | None = None,
-    ) -> Windows:
+    ) -> WindowIndices:
         """Only the leading `token_share` of a full batch can have tokens."""
-        padded, tokens, signals = self.pad_layout(layout), None, None
+        padded = self.pad_layout(layout)
+        tokens = None
+        signals = None
         if store is not None:
-            open_count = round_up_to_multiple(self.slices, math.ceil(token_share * layout.samples))
-            indices = np.full(open_count, NO_TOKENS)
-            indices[: len(samples)] = samples.windows["index"][:open_count]
+            token_sample_count = round_up_to_multiple(
+                self.slices, math.ceil(token_share * layout.samples)
+            )
+            indices = np.full(token_sample_count, NO_TOKENS)
+            indices[: len(samples)] = samples.windows["index"][:token_sample_count]
             tokens = np.where(indices[:, None] == NO_TOKENS, (0, -1), store.get_row_ranges(indices))
         size = padded.samples + 1
         if self.task.known_future:
             signals = pad_rows(compute_query_signals(samples, self.task), padded.queries)
         fields = {n: samples.windows[n] for n in ("origin", "history", "queries", "prior_row")}
         fields["context"] = encode_context(samples, self.task)
-        return Windows(
+        return WindowIndices(
             **{name: pad_rows(array, size) for name, array in fields.items()},
             tokens=tokens,
-            plan_signals=signals,
+            known_future_signals=signals,
             reflection=reflection and Reflection(*(pad_rows(x, size) for x in reflection)),
         )
 
     def get_columns(
         self, samples: Samples, store: TokenStore | None, token_count: int = 0
-    ) -> Columns:
+    ) -> SourceColumns:
         """Views of the arrays, for a caller that will read `token_count` tokens."""
         prior = None
         if self.prior_width and len(samples):
@@ -144,43 +154,50 @@ class Batcher:
             for rows in (samples.table.observations, samples.future)
         )
         tokens = None if store is None else store.get_columns(token_count)
-        return Columns(history, queries, prior, tokens)
+        return SourceColumns(history, queries, prior, tokens)
 
     def read_rows(
-        self, samples: Samples, windows: Windows, layout: Layout, store: TokenStore | None
-    ) -> Rows:
+        self, samples: Samples, windows: WindowIndices, layout: Layout, store: TokenStore | None
+    ) -> GatheredRows:
+        """Gathers the rows of `windows` on the host."""
         columns = self.get_columns(samples, store, len(samples) * layout.tokens)
         return gather_rows(columns, windows, layout)
 
-    def compute_batch(self, windows: Windows, rows: Rows, layout: Layout) -> tuple[Batch, Targets]:
+    def compute_batch(
+        self, windows: WindowIndices, rows: GatheredRows, layout: Layout
+    ) -> tuple[Batch, Targets]:
         """Runs in NumPy, or is compiled for a device with float64 enabled."""
-        task, config, layout = self.task, self.config, self.pad_layout(layout)
+        task = self.task
+        config = self.config
+        layout = self.pad_layout(layout)
         xp = get_namespace(windows.origin)
-        raw, queries = group_rows(rows, windows, len(task.variables))
-        scales, pace, loss_scale = self._compute_scales(raw)
+        raw, queries = group_rows_by_sample(rows, windows, len(task.variables))
+        scales, resolution_factor, loss_scale = self._compute_scales(raw)
         history = standardise_histories(raw, task, scales)
         season = xp.zeros(len(queries.time), np.float32)
         if config.extra_features:
             history, season = seasonality.remove_seasons(history, queries, task)
-        summary = summarise_histories(history, scales, pace, config)
+        summary = summarise_histories(history, scales, resolution_factor, config)
         points = downsample_histories(history, config.point_limit)
         observed = compute_observation_features(
-            points, summary, scales, pace, config.extra_features
+            points, summary, scales, resolution_factor, config.extra_features
         )
         time = points.time * (task.history / task.window)
         buckets, slot = fill_buckets(points, time, observed, layout, config)
 
         cell = (queries.sample * len(task.variables) + queries.variable).astype(np.int32)
         query_features, correction_scale = encode_queries(
-            queries, windows.origin, cell, history, task, pace, config.extra_features
+            queries, windows.origin, cell, history, task, resolution_factor, config.extra_features
         )
         lead_time = (queries.time / task.window).astype(np.float32)
         prior = rows.prior and self._standardise_prior(rows.prior, queries, scales, cell)
         query_list = QueryList(cell, lead_time, query_features, correction_scale, season, prior)
-        if windows.plan_signals is not None:
-            plans = build_plan_inputs(windows.plan_signals[: len(cell)], queries, raw, scales, task)
+        if windows.known_future_signals is not None:
+            plans = build_plan_inputs(
+                windows.known_future_signals[: len(cell)], queries, raw, scales, task
+            )
             features = xp.hstack([query_features, plans.features])
-            query_list = query_list._replace(features=features, plan_effects=plans.effects)
+            query_list = query_list._replace(features=features, known_future_effects=plans.effects)
 
         value = task.scaling.standardise_values(queries.value, queries.variable)
         # A history that is extreme throughout says nothing about the others.
@@ -213,7 +230,7 @@ class Batcher:
     def _compute_scales(
         self, history: Histories
     ) -> tuple[SeriesScales, Float[np.ndarray, " variables"], CellFloats]:
-        """Each series' scale, each variable's pace within it, and each series' loss scale."""
+        """Each series' scale, each variable's resolution factor, and each series' loss scale."""
         series_scaling = self.task.series_scaling
         if not self.config.series_scaling:
             scales = SeriesScales.build_identity(history)
@@ -240,7 +257,8 @@ class Batcher:
 
     def _standardise_tokens(self, rows: TokenRows) -> Tokens:
         assert self.token_scaling is not None
-        xp, scaling = get_namespace(rows.mask), self.token_scaling
+        xp = get_namespace(rows.mask)
+        scaling = self.token_scaling
         mean, gain = (x.astype(np.float32)[None, None] for x in (scaling.mean, 1 / scaling.scale))
         states = (rows.hidden.astype(np.float32) - mean) * gain * rows.mask[..., None]
         is_note = rows.mask & ~xp.isnan(rows.age)

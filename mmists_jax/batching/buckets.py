@@ -26,15 +26,18 @@ def fill_buckets(
 ) -> tuple[tuple[Sequences, ...], Int[AnyArray, "batch variables"]]:
     """The buckets and each history's slot in them. Slots are assigned by decreasing length.
 
-    Rows of samples past `layout.samples` are padding, and are dropped.
+    GatheredRows of samples past `layout.samples` are padding, and are dropped.
     """
-    xp, variables, patch = get_namespace(time), history.counts.shape[1], config.patch
+    xp = get_namespace(time)
+    variables = history.counts.shape[1]
+    patch = config.patch
     counts = history.counts[: layout.samples].ravel()
     # A variable with no history is the same in every sample, so the last bucket ends with one
     # empty sequence for each variable.
     capacities = np.array(layout.capacities)
     capacities[-1] += variables
-    cells, slot_count = xp.arange(len(counts)), int(capacities.sum())
+    cells = xp.arange(len(counts))
+    slot_count = int(capacities.sum())
     shortfall = layout.lengths[0] - compute_sequence_lengths(counts, config)
     rank = scatter_rows(cells, argsort_indices(shortfall, layout.lengths[0]), len(cells))
     slot = xp.where(counts > 0, rank, slot_count - variables + cells % variables)
@@ -52,9 +55,9 @@ def fill_buckets(
 
     edges = compute_offsets(capacities)
     buckets = []
-    for a, b, length in zip(edges[:-1], edges[1:], layout.lengths, strict=True):
-        if b > a:
-            token_rows = slice(starts[a], starts[b])
-            arrays = (x[token_rows].reshape(b - a, length, *x.shape[1:]) for x in per_token)
-            buckets.append(Sequences(variable[a:b], *arrays))
+    for first, stop, length in zip(edges[:-1], edges[1:], layout.lengths, strict=True):
+        if stop > first:
+            token_rows = slice(starts[first], starts[stop])
+            arrays = (x[token_rows].reshape(stop - first, length, *x.shape[1:]) for x in per_token)
+            buckets.append(Sequences(variable[first:stop], *arrays))
     return tuple(buckets), slot.astype(np.int32).reshape(layout.samples, variables)

@@ -31,6 +31,8 @@ def compute_sequence_lengths(
 
 
 class Layout(pydantic.BaseModel, frozen=True):
+    """The sizes of a batch's arrays. Each distinct layout is compiled once."""
+
     samples: int
     lengths: tuple[int, ...]  # of each bucket's sequences, longest first
     capacities: tuple[int, ...]  # sequences in each bucket
@@ -69,12 +71,15 @@ class Layout(pydantic.BaseModel, frozen=True):
         return shared if added_cost <= MAX_SHARING_COST else fitted
 
     def count_required_slots(self, samples: Samples, config: ModelConfig) -> Slots:
+        """The sequences and queries that each sample takes of this layout's capacities."""
         return _count_required_slots(samples, config, self.lengths)
 
     def can_hold(self, samples: Samples, config: ModelConfig) -> Bool[np.ndarray, " samples"]:
+        """Whether each sample, on its own, fits this layout's capacities."""
         return self.has_slots(self.count_required_slots(samples, config))
 
     def has_slots(self, required_slots: Slots) -> Bool[np.ndarray, " samples"]:
+        """`can_hold`, for the result of `count_required_slots`."""
         return np.asarray((required_slots <= self._capacity_limits).all(axis=1))
 
     def plan_batches(
@@ -98,7 +103,8 @@ class Layout(pydantic.BaseModel, frozen=True):
             if fitting[span].any():
                 yield self, span[fitting[span]]
             for oversized in span[~fitting[span], None]:
-                sample, token_count = samples[oversized], tokens[oversized][0]
+                sample = samples[oversized]
+                token_count = tokens[oversized][0]
                 yield self._build_single_sample_layout(sample, config, token_count), oversized
             start += len(span)
 
@@ -136,6 +142,7 @@ class Layout(pydantic.BaseModel, frozen=True):
 
 
 def round_up_to_multiple(divisor: int, minimum: int) -> int:
+    """The smallest multiple of `divisor` that is at least `minimum`."""
     return minimum + -minimum % divisor
 
 
@@ -162,7 +169,8 @@ def _choose_bucket_lengths(samples: Samples, config: ModelConfig) -> tuple[int, 
         row_lengths = compute_sequence_lengths(chunk.count_observations(), config)
         counts = np.bincount(row_lengths.ravel(), minlength=len(histogram))
         histogram = counts + np.pad(histogram, (0, len(counts) - len(histogram)))
-    longest, at_most = len(histogram) - 1, np.cumsum(histogram)
+    longest = len(histogram) - 1
+    at_most = np.cumsum(histogram)
 
     def compute_cost(lengths: tuple[int, ...]) -> float:
         sequences = -np.diff(at_most[[*lengths, 0]])

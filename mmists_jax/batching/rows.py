@@ -19,10 +19,10 @@ class Reflection(NamedTuple):
     offset: Float[AnyArray, "samples variables"]
 
 
-class Windows(NamedTuple):
+class WindowIndices(NamedTuple):
     """All that a device needs from the host for one batch.
 
-    There is one more sample than the layout has. It is empty, and owns any padding rows.
+    There is one more sample than the layout has. It is empty, and any padding rows belong to it.
     """
 
     origin: Float[AnyArray, " samples"]
@@ -30,24 +30,30 @@ class Windows(NamedTuple):
     queries: Int[AnyArray, "samples 2"]
     prior_row: Int[AnyArray, " samples"]
     context: Float[AnyArray, "samples context"]
-    tokens: Int[AnyArray, "open 2"] | None  # a row range; (0, -1) for a sample without tokens
-    plan_signals: Float[AnyArray, "queries plans 2 signals"] | None
+    tokens: (
+        Int[AnyArray, "token_samples 2"] | None
+    )  # a row range; (0, -1) for a sample without tokens
+    known_future_signals: Float[AnyArray, "queries plans 2 signals"] | None
     reflection: Reflection | None
 
 
 class Measurements(NamedTuple):
+    """The columns of observations, without their record."""
+
     time: Float[AnyArray, " rows"]
     variable: Int[AnyArray, " rows"]
     value: Float[AnyArray, " rows"]
 
 
 class PriorRows(NamedTuple):
+    """The prior's forecasts, with a row for each query."""
+
     knots: Float[AnyArray, "rows knots"]  # in the data's units
     hidden: Float[AnyArray, "rows prior_width"]
 
 
-class Columns(NamedTuple):
-    """The arrays that `Windows` index, on the host or on the devices."""
+class SourceColumns(NamedTuple):
+    """The arrays that `WindowIndices` index, on the host or on the devices."""
 
     history: Measurements
     queries: Measurements
@@ -56,12 +62,14 @@ class Columns(NamedTuple):
 
 
 class TokenRows(NamedTuple):
-    hidden: Float[AnyArray, "open tokens mllm_width"]
-    age: Float[AnyArray, "open tokens"]
-    mask: Bool[AnyArray, "open tokens"]
+    """Each sample's stored tokens, padded to the layout's length."""
+
+    hidden: Float[AnyArray, "token_samples tokens mllm_width"]
+    age: Float[AnyArray, "token_samples tokens"]
+    mask: Bool[AnyArray, "token_samples tokens"]
 
 
-class Rows(NamedTuple):
+class GatheredRows(NamedTuple):
     """The rows of one batch's windows, one sample after another."""
 
     history: Measurements
@@ -69,21 +77,22 @@ class Rows(NamedTuple):
     prior: PriorRows | None
     tokens: TokenRows | None
 
-    def pad_to_capacity(self, layout: Layout, history_capacity: int) -> "Rows":
+    def pad_to_capacity(self, layout: Layout, history_capacity: int) -> "GatheredRows":
         """The shapes that a compiled `gather_rows` returns."""
         history = jax.tree.map(lambda x: pad_rows(x, history_capacity), self.history)
         per_query = jax.tree.map(lambda x: pad_rows(x, layout.queries), (self.queries, self.prior))
-        return Rows(history, *per_query, self.tokens)  # type: ignore[call-arg]
+        return GatheredRows(history, *per_query, self.tokens)  # type: ignore[call-arg]
 
 
 def gather_rows(
-    columns: Columns, windows: Windows, layout: Layout, history_capacity: int = 0
-) -> Rows:
+    columns: SourceColumns, windows: WindowIndices, layout: Layout, history_capacity: int = 0
+) -> GatheredRows:
+    """Indexes `columns` with `windows`. Under JAX, the history is padded to `history_capacity`."""
     history, _ = expand_ranges(windows.history[:, 0], windows.history[:, 1], history_capacity)
     start, stop = windows.queries.T
     queries, sample = expand_ranges(start, stop, layout.queries)
     prior = queries + (windows.prior_row - start)[sample]
-    return Rows(
+    return GatheredRows(
         jax.tree.map(lambda column: column[history], columns.history),
         jax.tree.map(lambda column: column[queries], columns.queries),
         jax.tree.map(lambda column: column[prior], columns.prior),
@@ -91,11 +100,14 @@ def gather_rows(
     )
 
 
-def group_rows(rows: Rows, windows: Windows, variable_count: int) -> tuple[Histories, Queries]:
+def group_rows_by_sample(
+    rows: GatheredRows, windows: WindowIndices, variable_count: int
+) -> tuple[Histories, Queries]:
     """The rows by sample, with times from its origin, after any reflection."""
 
     def localise_rows(part: Measurements, ranges: Int[AnyArray, "samples 2"]) -> list[AnyArray]:
-        sample, value = repeat_indices(ranges[:, 1] - ranges[:, 0], len(part.time)), part.value
+        sample = repeat_indices(ranges[:, 1] - ranges[:, 0], len(part.time))
+        value = part.value
         if windows.reflection is not None:
             cell = sample * variable_count + part.variable
             sign, offset = (x.ravel()[cell] for x in windows.reflection)
@@ -108,15 +120,17 @@ def group_rows(rows: Rows, windows: Windows, variable_count: int) -> tuple[Histo
 
 
 def _gather_tokens(
-    shared: States, own: States, ranges: Int[AnyArray, "open 2"] | None, length: int
+    shared: States, per_sample: States, ranges: Int[AnyArray, "token_samples 2"] | None, length: int
 ) -> TokenRows:
     assert ranges is not None
-    xp, shared_count = get_namespace(ranges), len(shared.age)
-    start, stop = ranges[:, :1], ranges[:, 1:]
+    xp = get_namespace(ranges)
+    shared_count = len(shared.age)
+    start = ranges[:, :1]
+    stop = ranges[:, 1:]
     rows = start + xp.arange(length)[None] - shared_count
-    indices = rows[:, shared_count:].clip(max=len(own.age) - 1)
+    indices = rows[:, shared_count:].clip(max=len(per_sample.age) - 1)
     hidden, age = (
         xp.concatenate([xp.broadcast_to(first, (len(rows), *first.shape)), rest[indices]], axis=1)
-        for first, rest in zip(shared, own, strict=True)
+        for first, rest in zip(shared, per_sample, strict=True)
     )
     return TokenRows(hidden, age, (rows < stop) & (start <= stop))

@@ -21,6 +21,7 @@ def get_namespace(array: AnyArray) -> Any:
 
 
 def is_on_host(array: AnyArray) -> bool:
+    """Whether `array` is NumPy's, and so may have a shape that depends on the data."""
     return isinstance(array, np.ndarray)
 
 
@@ -30,6 +31,7 @@ def take_entries(array: AnyArray, indices: Int[AnyArray, "*shape"]) -> AnyArray:
 
 
 def pad_rows(array: AnyArray, length: int) -> AnyArray:
+    """Appends rows of zeros until there are `length`."""
     xp = get_namespace(array)
     zeros = xp.zeros((length - len(array), *array.shape[1:]), array.dtype)
     return xp.concatenate([array, zeros])
@@ -46,11 +48,13 @@ def scatter_rows(values: AnyArray, indices: Int[AnyArray, " rows"], length: int)
 
 def repeat_indices(counts: Int[AnyArray, " runs"], capacity: int) -> Int[AnyArray, " items"]:
     """Each index as often as its count. JAX's padding repeats the last index."""
-    xp, padding = get_namespace(counts), {"total_repeat_length": capacity}
+    xp = get_namespace(counts)
+    padding = {"total_repeat_length": capacity}
     return xp.repeat(xp.arange(len(counts)), counts, **({} if is_on_host(counts) else padding))
 
 
 def count_indices(indices: Int[AnyArray, " rows"], length: int) -> Int[AnyArray, " counts"]:
+    """`np.bincount`, for `indices` below `length`."""
     keyword = "minlength" if is_on_host(indices) else "length"
     return get_namespace(indices).bincount(indices, **{keyword: length})
 
@@ -67,7 +71,8 @@ def reduce_runs(
     offsets: Int[AnyArray, " offsets"],
 ) -> Shaped[AnyArray, " runs *columns"]:
     """Folds each run with `np.add`, `np.minimum` or `np.maximum`; 0 for an empty run."""
-    xp, is_filled = get_namespace(values), offsets[1:] > offsets[:-1]
+    xp = get_namespace(values)
+    is_filled = offsets[1:] > offsets[:-1]
     result = xp.zeros((len(is_filled), *values.shape[1:]), values.dtype)
     if is_on_host(values):
         result[is_filled] = operation.reduceat(values, offsets[:-1][is_filled])

@@ -19,6 +19,7 @@ CHUNK_ROW_COUNT = 2**20
 
 
 def is_one_chunk(row_count: int) -> bool:
+    """Whether a column of `row_count` rows is processed whole, in memory."""
     return row_count <= CHUNK_ROW_COUNT
 
 
@@ -30,6 +31,7 @@ def iterate_slices(row_count: int, chunk_row_count: int | None = None) -> Iterat
 
 
 def iterate_chunks(*columns: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """Aligned views of equally long `columns`, a chunk of rows at a time."""
     for rows in iterate_slices(len(columns[0])):
         yield tuple(column[rows] for column in columns)
 
@@ -55,10 +57,12 @@ def map_chunks(function: Callable[..., Any], *columns: np.ndarray) -> Any:
 
 
 def is_any_row(predicate: Callable[..., Any], *columns: np.ndarray) -> bool:
+    """`predicate(*columns).any()`, which stops at the first chunk with a match."""
     return any(predicate(*chunk).any() for chunk in iterate_chunks(*columns))
 
 
 def copy_column(column: np.ndarray) -> np.ndarray:
+    """`np.copy`."""
     return map_chunks(np.copy, column)
 
 
@@ -124,16 +128,21 @@ def find_first_rows(codes: RowIndices, code_count: int, mask: RowMask) -> Int[np
 
 def factorize_chunks(chunks: Iterable[pd.Series], row_count: int) -> tuple[RowIndices, pd.Series]:
     """`pd.factorize` of the joined chunks, in which a missing value is a value like any other."""
-    codes, distinct, start = allocate_array((row_count,), np.int32), list[pd.Series](), 0
+    codes = allocate_array((row_count,), np.int32)
+    start = 0
+    distinct: list[pd.Series] = []
     pending: list[np.ndarray] = []  # views of `codes`, which still count from their own chunk
     for chunk in chunks:
-        own_codes, own_distinct = pd.factorize(chunk, use_na_sentinel=False)
-        pending.append(codes[start : (start := start + len(chunk))])
-        pending[-1][:] = own_codes
-        distinct.append(pd.Series(own_distinct, dtype=own_distinct.dtype))
+        chunk_codes, chunk_distinct = pd.factorize(chunk, use_na_sentinel=False)
+        stop = start + len(chunk)
+        codes[start:stop] = chunk_codes
+        pending.append(codes[start:stop])
+        start = stop
+        distinct.append(pd.Series(chunk_distinct, dtype=chunk_distinct.dtype))
         # Merging only once the values have doubled keeps the total time linear.
         if len(distinct) > 1 and sum(map(len, distinct)) >= 2 * len(distinct[0]):
-            distinct, pending = [_merge_codes(distinct, pending)], []
+            distinct = [_merge_codes(distinct, pending)]
+            pending = []
     return codes, _merge_codes(distinct, pending) if len(distinct) > 1 else distinct[0]
 
 

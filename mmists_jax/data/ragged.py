@@ -12,6 +12,7 @@ RowMask = Bool[np.ndarray, " rows"]
 
 
 def compute_offsets(lengths: Int[AnyArray, " runs"]) -> Int[AnyArray, " offsets"]:
+    """The start of each run, followed by the total length."""
     return get_namespace(lengths).cumulative_sum(lengths, include_initial=True)
 
 
@@ -22,9 +23,10 @@ def expand_ranges(
 
     JAX extends the last range until there are `capacity` items.
     """
-    xp, lengths = get_namespace(start), stop - start
-    owner = repeat_indices(lengths, capacity)
-    return xp.arange(len(owner)) + (stop - xp.cumsum(lengths))[owner], owner
+    xp = get_namespace(start)
+    lengths = stop - start
+    range_index = repeat_indices(lengths, capacity)
+    return xp.arange(len(range_index)) + (stop - xp.cumsum(lengths))[range_index], range_index
 
 
 def find_run_starts(*keys: np.ndarray) -> Int[np.ndarray, " runs"]:

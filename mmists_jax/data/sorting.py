@@ -17,6 +17,7 @@ Columns = tuple[np.ndarray, ...]
 
 
 def build_search_keys(record: np.ndarray, time: np.ndarray) -> np.ndarray:
+    """One key for each row, which sorts by `record` and then by `time`."""
     # NumPy orders complex numbers by real and then imaginary part: one search serves all records.
     keys = record.astype(np.complex128)
     keys.imag = time

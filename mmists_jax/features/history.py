@@ -29,6 +29,8 @@ VariableFloats = Float[AnyArray, " variables"]
 
 
 class Summary(NamedTuple):
+    """The features of each whole history. The gate reads `statistics`."""
+
     statistics: Float[AnyArray, "samples variables 4"]
     features: Float[AnyArray, "samples variables features"]
     anchors: Float[AnyArray, "samples variables anchors"]  # base levels of a forecast
@@ -44,9 +46,11 @@ def standardise_histories(raw: Histories, task: Task, scales: SeriesScales) -> H
 
 
 def summarise_histories(
-    history: Histories, scales: SeriesScales, pace: VariableFloats, config: ModelConfig
+    history: Histories, scales: SeriesScales, resolution_factor: VariableFloats, config: ModelConfig
 ) -> Summary:
-    xp, pace = get_namespace(history.value), pace[None]
+    """Without `config.extra_features`, the result's `features` and `anchors` have no columns."""
+    xp = get_namespace(history.value)
+    resolution_factor = resolution_factor[None]
     median = history.compute_medians(history.value)
     limit = CLIP_FACTOR * xp.maximum(1, abs(median)).ravel()[history.cell]
     middle = median.ravel()[history.cell]
@@ -56,7 +60,7 @@ def summarise_histories(
     spread = xp.sqrt(history.compute_means(deviation**2))
     statistics = [
         _encode_level(mean, scales),
-        _scale_difference(spread, pace),
+        _scale_difference(spread, resolution_factor),
         history.missing_rate,
         xp.log1p(history.counts) / 2,
     ]
@@ -64,7 +68,8 @@ def summarise_histories(
         empty = xp.zeros((*mean.shape, 0), np.float32)
         return Summary(_stack_columns(statistics), empty, empty, median)
 
-    last, last_time = history.get_last_values(x), history.get_last_values(history.time)
+    last = history.get_last_values(x)
+    last_time = history.get_last_values(history.time)
     age = last_time.ravel()[history.cell] - history.time
     recent = []
     for time_scale in DECAY_TIME_SCALES:
@@ -80,9 +85,9 @@ def summarise_histories(
         _encode_level(last, scales),
         _encode_level(recent[1], scales),
         xp.sqrt(-last_time.clip(max=0)) * 2,
-        _scale_difference(history.get_last_values(history.compute_steps(x)), pace),
-        _scale_difference(history.compute_means(abs(history.compute_steps(x))), pace),
-        *(_scale_difference(level - recent[1], pace) for level in compared_levels),
+        _scale_difference(history.get_last_values(history.compute_steps(x)), resolution_factor),
+        _scale_difference(history.compute_means(abs(history.compute_steps(x))), resolution_factor),
+        *(_scale_difference(level - recent[1], resolution_factor) for level in compared_levels),
     ]
     if config.series_scaling:
         features += [xp.log(scales.scale) / 2, squash_values(scales.center / scales.scale)]
@@ -91,17 +96,21 @@ def summarise_histories(
 
 
 def compute_observation_features(
-    history: Histories, summary: Summary, scales: SeriesScales, pace: VariableFloats, extra: bool
+    history: Histories,
+    summary: Summary,
+    scales: SeriesScales,
+    resolution_factor: VariableFloats,
+    extra: bool,
 ) -> Float[AnyArray, "rows features"]:
     """[x, m], and with `extra` the deviation from the recent level, the step and the age."""
     xp = get_namespace(history.value)
     columns = [_encode_level(history.value, scales, history.cell), xp.ones_like(history.value)]
     if extra:
         level = summary.anchors[..., 2].ravel()[history.cell]
-        row_pace = take_entries(pace, history.variable)
+        row_resolution = take_entries(resolution_factor, history.variable)
         columns += [
-            _scale_difference(history.value - level, row_pace),
-            _scale_difference(history.compute_steps(history.value), row_pace),
+            _scale_difference(history.value - level, row_resolution),
+            _scale_difference(history.compute_steps(history.value), row_resolution),
             2 * history.time + 1,
         ]
     return _stack_columns(columns)
@@ -133,13 +142,14 @@ def _encode_level(
     """A level relative to the whole table, for each cell or for each row's `cell`."""
     center, scale = (part.astype(np.float32) for part in scales)
     if cell is not None:
-        center, scale = center.ravel()[cell], scale.ravel()[cell]
+        center = center.ravel()[cell]
+        scale = scale.ravel()[cell]
     return squash_values((center + scale * value).clip(-1e12, 1e12))
 
 
-def _scale_difference(difference: AnyArray, pace: AnyArray) -> AnyArray:
+def _scale_difference(difference: AnyArray, resolution_factor: AnyArray) -> AnyArray:
     """Scales up differences within a history, which are small relative to a variable's spread."""
-    return squash_values(4 * difference / pace.astype(np.float32))
+    return squash_values(4 * difference / resolution_factor.astype(np.float32))
 
 
 def _stack_columns(columns: list[AnyArray]) -> AnyArray:

@@ -10,7 +10,8 @@ def compute_naive_forecasts(samples: Samples) -> Float[np.ndarray, "queries 2"]:
     """Returns the last value and the history's mean; NaN for an empty history."""
     parts = []
     for chunk in samples.iterate_chunks():
-        history, queries = chunk.gather_histories(), chunk.gather_queries()
+        history = chunk.gather_histories()
+        queries = chunk.gather_queries()
         levels = np.stack(
             [history.get_last_values(history.value), history.compute_means(history.value)], axis=-1
         )

@@ -12,9 +12,10 @@ from mmists_jax.features.seasonality import encode_calendar
 
 def encode_context(samples: Samples, task: Task) -> Float[np.ndarray, "samples context"]:
     """The encoded static columns and the calendar features of the origin."""
-    record, known = samples.windows["record"], samples.table.statics
+    record = samples.windows["record"]
+    columns = samples.table.statics
     statics = [
-        static.encode_values(known[static.name][record])
+        static.encode_values(columns[static.name][record])
         if len(record)
         else np.zeros((0, static.width))
         for static in task.statics
@@ -29,7 +30,7 @@ def encode_queries(
     cell: Int[AnyArray, " queries"],
     history: Histories,
     task: Task,
-    pace: Float[np.ndarray, " variables"],
+    resolution_factor: Float[np.ndarray, " variables"],
     extra_features: bool,
 ) -> tuple[Float[AnyArray, "queries features"], Float[AnyArray, " queries"]]:
     """Each query's features, and the scale of the corrections to its forecast."""
@@ -41,5 +42,7 @@ def encode_queries(
         log_gap = xp.log(gap.clip(min=0) / task.horizon + 0.02) + 1
         columns.append(xp.stack([2 * queries.time / task.horizon - 1, log_gap], axis=1))
         has_history = history.counts.ravel()[cell] > 0
-        correction_scale *= xp.where(has_history, take_entries(pace, queries.variable), 1)
+        correction_scale *= xp.where(
+            has_history, take_entries(resolution_factor, queries.variable), 1
+        )
     return xp.concatenate(columns, axis=1, dtype=np.float32), correction_scale.astype(np.float32)

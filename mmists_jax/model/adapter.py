@@ -19,16 +19,21 @@ _GAP_SIDES = np.sign(np.arange(GAP_COUNT) + 0.5 - MEDIAN_KNOT, dtype=np.float32)
 class PriorAdapter(nnx.Module):
     """Its output starts near 0, where the forecast is the prior's."""
 
-    def __init__(self, factory: LayerFactory, like: QueryList, anchor_count: int) -> None:
-        assert like.prior is not None
-        width, feature_count = 2 * factory.width, like.features.shape[1] + 4
+    def __init__(
+        self, factory: LayerFactory, example_queries: QueryList, anchor_count: int
+    ) -> None:
+        assert example_queries.prior is not None
+        width = 2 * factory.width
+        feature_count = example_queries.features.shape[1] + 4
         self.from_variable = factory.create_linear(factory.width, width)
         self.from_query = factory.create_linear(factory.width + feature_count, width, 0.5)
-        self.from_prior = factory.create_linear(like.prior.hidden.shape[1], width, 0.5)
+        self.from_prior = factory.create_linear(example_queries.prior.hidden.shape[1], width, 0.5)
         self.hidden = factory.create_linear(width, width)
         self.output = factory.create_linear(width, 6 + GAP_COUNT + anchor_count, 0.03)
-        if like.plan_effects is not None:
-            self.plan_gains = factory.create_linear(width, like.plan_effects.shape[1], 0.03)
+        if example_queries.known_future_effects is not None:
+            self.plan_gains = factory.create_linear(
+                width, example_queries.known_future_effects.shape[1], 0.03
+            )
 
     def __call__(
         self,
@@ -38,7 +43,8 @@ class PriorAdapter(nnx.Module):
         queries: QueryList,
     ) -> tuple[Float[Array, " queries"], Float[Array, "queries knots"]]:
         assert queries.prior is not None
-        knots, scale = jnp.asarray(queries.prior.knots), queries.correction_scale[:, None]
+        knots = jnp.asarray(queries.prior.knots)
+        scale = queries.correction_scale[:, None]
         low, median, high = (knots[:, [index]] for index in (LOW_KNOT, MEDIAN_KNOT, HIGH_KNOT))
         spread = (high - low) / 2
         levels = jnp.asarray(anchors)[queries.cell] + queries.season[:, None]
@@ -61,14 +67,17 @@ class PriorAdapter(nnx.Module):
         logits = jnp.concatenate([prior_logit + INITIAL_PRIOR_LOGIT, logits], axis=1)
         mixed = (jax.nn.softmax(logits)[:, 1:] * (levels - median)).sum(axis=1, keepdims=True)
         median += mixed + 0.3 * (scale * shift + spread * relative_shift)
-        if queries.plan_effects is not None:  # linear, so that it extends to larger changes
-            effects = self.plan_gains(hidden) * queries.plan_effects * (scale > 0)
+        if queries.known_future_effects is not None:  # linear, so that it extends to larger changes
+            effects = self.plan_gains(hidden) * queries.known_future_effects * (scale > 0)
             median += 0.3 * effects.sum(axis=1, keepdims=True)
         log_gaps = 0.5 * (log_spread + skew * _GAP_SIDES + 0.5 * log_gaps)
         # The small logistic term lets training open a gap that the prior closed.
         gaps = 0.97 * jnp.diff(knots, axis=1) + 0.015 * spread * LOGISTIC_GAPS
         offsets = accumulate_gaps(gaps * jnp.exp(log_gaps.clip(-9, 5)))
         # The squared error acts only through the mean's shift, so outliers barely move the knots.
-        base, spread = jax.lax.stop_gradient((median, offsets[:, HIGH_KNOT] - offsets[:, LOW_KNOT]))
-        skew_shift = (jax.lax.stop_gradient(offsets) * MEAN_WEIGHTS.astype(np.float32)[None]).sum(1)
-        return base[:, 0] + skew_shift + 0.1 * spread * mean_shift[:, 0], median + offsets
+        fixed_median = jax.lax.stop_gradient(median[:, 0])
+        fixed_offsets = jax.lax.stop_gradient(offsets)
+        interval_width = fixed_offsets[:, HIGH_KNOT] - fixed_offsets[:, LOW_KNOT]
+        skew_shift = (fixed_offsets * MEAN_WEIGHTS.astype(np.float32)[None]).sum(axis=1)
+        mean = fixed_median + skew_shift + 0.1 * interval_width * mean_shift[:, 0]
+        return mean, median + offsets

@@ -7,6 +7,8 @@ from mmists_jax.model.layers import Attention, LayerFactory, normalise_rms
 
 
 class Alignment(nnx.Module):
+    """Returns A = attention(H_ists, H_mm), and the attention weights averaged over the heads."""
+
     def __init__(self, factory: LayerFactory) -> None:
         # Initialised near zero: early noise would drive the gate to 0 before the QBE is trained.
         self.attention = Attention(factory, gain=0.05)

@@ -9,6 +9,8 @@ from mmists_jax.model.layers import MLP, LayerFactory
 
 
 class Gate(nnx.Module):
+    """An MLP on a history's mean, spread, missing rate and count."""
+
     def __init__(self, factory: LayerFactory) -> None:
         self.mlp = MLP(factory, 4, 16, 1, gain=0.1)
 

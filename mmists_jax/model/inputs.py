@@ -19,30 +19,36 @@ class Sequences(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """Standardised MLLM states for the batch's leading samples. The others' gates stay shut."""
+    """Standardised MLLM states for the batch's leading samples. The others' gate weight is 0."""
 
-    states: Float[Tensor, "open tokens mllm_width"]
-    mask: Bool[Tensor, "open tokens"]
-    is_note: Bool[Tensor, "open tokens"]
-    time: Float[Tensor, "open tokens"]  # of a note
+    states: Float[Tensor, "token_samples tokens mllm_width"]
+    mask: Bool[Tensor, "token_samples tokens"]
+    is_note: Bool[Tensor, "token_samples tokens"]
+    time: Float[Tensor, "token_samples tokens"]  # of a note
 
 
 class PriorInputs(NamedTuple):
+    """The prior's forecast of each query, and the hidden state that it came from."""
+
     knots: Float[Tensor, "queries knots"]  # in the series' units
     hidden: Float[Tensor, "queries prior_width"]
 
 
 class QueryList(NamedTuple):
+    """The queries of all samples of a batch, padded with zeros."""
+
     cell: Int[Tensor, " queries"]  # sample * variables + variable
     time: Float[Tensor, " queries"]
     features: Float[Tensor, "queries query_features"]
     correction_scale: Float[Tensor, " queries"]  # 0 for a constant variable, below 1 if slow
     season: Float[Tensor, " queries"]  # the cycle that was taken out of the history
     prior: PriorInputs | None = None
-    plan_effects: Float[Tensor, "queries effects"] | None = None
+    known_future_effects: Float[Tensor, "queries effects"] | None = None
 
 
 class Batch(NamedTuple):
+    """The model's input. A cell is one variable of one sample."""
+
     buckets: tuple[Sequences, ...]
     slot: Int[Tensor, "samples variables"]  # each history's position in the joined buckets
     statistics: Float[Tensor, "samples variables 4"]  # mean, spread, missing rate, count
@@ -54,7 +60,9 @@ class Batch(NamedTuple):
 
 
 class Output(NamedTuple):
+    """The forecasts in each series' units, and the fusion's weights if it ran."""
+
     point: Float[Array, " queries"]
     knots: Float[Array, "queries knots"]
-    gate: Float[Array, "open variables"] | None
-    alignment: Float[Array, "open variables variables"] | None
+    gate: Float[Array, "token_samples variables"] | None
+    alignment: Float[Array, "token_samples variables variables"] | None

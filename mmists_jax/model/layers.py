@@ -23,13 +23,17 @@ class LayerFactory:
     random: np.random.Generator
 
     def create_parameter(self, *shape: int, scale: float) -> nnx.Param:
+        """Draws from a normal distribution with standard deviation `scale`."""
         return nnx.Param(jax.device_put(self.random.normal(0, scale, shape).astype(np.float32)))
 
     def create_linear(self, inputs: int, outputs: int | None = None, gain: float = 1.0) -> "Linear":
+        """`outputs` defaults to the model's width."""
         return Linear(self, inputs, outputs or self.width, gain)
 
 
 class Linear(nnx.Module):
+    """An affine map of the last axis. The initial kernel scales its input by about `gain`."""
+
     def __init__(self, factory: LayerFactory, inputs: int, outputs: int, gain: float) -> None:
         self.kernel = factory.create_parameter(inputs, outputs, scale=gain / np.sqrt(inputs))
         self.bias = factory.create_parameter(outputs, scale=0)
@@ -45,12 +49,14 @@ def apply_affine(
     bias: Float[Array, " outputs"] | None,
     dtype: Any,
 ) -> Float[Array, "*batch outputs"]:
+    """`x @ kernel + bias`, with the product in `dtype`."""
     # With one axis of rows, XLA computes the kernel's gradient without a transposed copy.
     y = compute_einsum("ni,io->no", x.reshape(-1, len(kernel)), kernel, dtype)
     return (y if bias is None else y + bias[None]).reshape(*x.shape[:-1], kernel.shape[1])
 
 
 def compute_einsum(spec: str, a: Tensor, b: Tensor, dtype: Any) -> Array:
+    """Multiplies in `dtype`, and returns float32."""
     # Unless told otherwise, accelerators round the factors of a float32 product.
     precision = "highest" if dtype == jnp.float32 else None
     return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), precision=precision).astype(
@@ -70,6 +76,8 @@ def compute_asinh(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 class MLP(nnx.Module):
+    """Two linear layers with a ReLU between them. `gain` is the second layer's."""
+
     def __init__(
         self, factory: LayerFactory, inputs: int, hidden: int, outputs: int, gain: float = 0.5
     ) -> None:
@@ -81,17 +89,18 @@ class MLP(nnx.Module):
 
 
 class Attention(nnx.Module):
+    """Multi-head attention from `x` to `memory`. Returns the output and the weights."""
+
     def __init__(self, factory: LayerFactory, gain: float = 0.5) -> None:
-        self.query, self.value = (
-            factory.create_linear(factory.width),
-            factory.create_linear(factory.width),
-        )
+        self.query = factory.create_linear(factory.width)
+        self.value = factory.create_linear(factory.width)
         # A bias on the keys would cancel in the softmax.
         self.key_kernel = factory.create_parameter(
             factory.width, factory.width, scale=factory.width**-0.5
         )
         self.output = factory.create_linear(factory.width, gain=gain)
-        self.heads, self.dtype = factory.heads, factory.dtype
+        self.heads = factory.heads
+        self.dtype = factory.dtype
 
     def __call__(
         self,
@@ -113,6 +122,8 @@ class Attention(nnx.Module):
 
 
 class TransformerLayer(nnx.Module):
+    """Self-attention and a feed-forward block, each pre-normalised and residual."""
+
     def __init__(self, factory: LayerFactory) -> None:
         self.attention = Attention(factory)
         self.feed_forward = MLP(factory, factory.width, 2 * factory.width, factory.width)

@@ -37,35 +37,48 @@ def has_native_bfloat16() -> bool:
 
 
 class MMISTS(nnx.Module):
-    def __init__(self, config: ModelConfig, like: Batch, random: np.random.Generator) -> None:
-        """Input widths come from the batch `like`. Without tokens there is no MLLM branch."""
+    """Maps a `Batch` to an `Output`.
+
+    Args:
+        config: The architecture.
+        example_batch: Gives the input widths. Without tokens there is no MLLM branch, and with
+            the prior's forecasts the predictor is a `PriorAdapter`.
+        random: Draws the initial weights.
+    """
+
+    def __init__(
+        self, config: ModelConfig, example_batch: Batch, random: np.random.Generator
+    ) -> None:
         on_cpu = jax.default_backend() == "cpu"
-        automatic = "bfloat16" if has_native_bfloat16() else "float32"
-        dtype = jnp.dtype(automatic if config.precision == "auto" else config.precision)
+        default_dtype = "bfloat16" if has_native_bfloat16() else "float32"
+        dtype = jnp.dtype(default_dtype if config.precision == "auto" else config.precision)
         factory = LayerFactory(config.width, config.heads, dtype, random)
-        _, variables, summary = like.summary.shape
+        _, variables, summary = example_batch.summary.shape
         self.is_sequential = on_cpu and variables > MAX_BATCHED_VARIABLE_COUNT
 
         self.time_embedding = TimeEmbedding(factory)
         self.variable_embedding = factory.create_parameter(variables, factory.width, scale=0.5)
         self.temporal_encoder = TemporalEncoder(
-            factory, like.buckets[0].values.shape[2], config.temporal_layers
+            factory, example_batch.buckets[0].values.shape[2], config.temporal_layers
         )
         if summary:
             self.summary_embedding = SummaryEmbedding(factory, variables, summary)
-        if like.context.shape[1]:
-            self.context_embedding = factory.create_linear(like.context.shape[1], gain=0.5)
+        if example_batch.context.shape[1]:
+            self.context_embedding = factory.create_linear(example_batch.context.shape[1], gain=0.5)
         self.variable_encoder = VariableEncoder(factory, config.variable_layers)
-        feature_count, anchor_count = like.queries.features.shape[1], like.anchors.shape[2]
+        feature_count = example_batch.queries.features.shape[1]
+        anchor_count = example_batch.anchors.shape[2]
         self.predictor = (
             Predictor(factory, feature_count, anchor_count, config.distribution)
-            if like.queries.prior is None
-            else PriorAdapter(factory, like.queries, anchor_count)
+            if example_batch.queries.prior is None
+            else PriorAdapter(factory, example_batch.queries, anchor_count)
         )
-        if like.tokens is not None:
-            self.qbe = QBE(factory, variables, like.tokens.states.shape[2], config.qbe_layers)
+        if example_batch.tokens is not None:
+            self.qbe = QBE(
+                factory, variables, example_batch.tokens.states.shape[2], config.qbe_layers
+            )
         self.aligns = config.alignment
-        if like.tokens is not None and self.aligns:
+        if example_batch.tokens is not None and self.aligns:
             self.alignment = Alignment(factory)
             self.gate = Gate(factory)
 
@@ -73,18 +86,20 @@ class MMISTS(nnx.Module):
         chex.assert_equal_shape_prefix([batch.slot, batch.summary, batch.anchors], 2)
         chex.assert_equal_shape_prefix(jax.tree.leaves(batch.queries), 1)
         h = self.encode_series(batch)
-        gate = alignment = None
+        gate = None
+        alignment = None
         if batch.tokens is not None:
-            leading = len(batch.tokens.mask)
+            token_sample_count = len(batch.tokens.mask)
+            h_ists = h[:token_sample_count]
             h_mm = self.encode_tokens(batch.tokens)
-            is_open = jnp.any(batch.tokens.mask, axis=1)
+            has_tokens = jnp.any(batch.tokens.mask, axis=1)
             if self.aligns:
-                aligned, alignment = self._map_samples(self.alignment, h[:leading], h_mm)
-                gate = self.gate(batch.statistics[:leading]) * is_open[:, None]
-                fused = (1 - gate[..., None]) * h[:leading] + gate[..., None] * aligned
+                aligned, alignment = self._map_samples(self.alignment, h_ists, h_mm)
+                gate = self.gate(batch.statistics[:token_sample_count]) * has_tokens[:, None]
+                fused = (1 - gate[..., None]) * h_ists + gate[..., None] * aligned
             else:
-                fused = h[:leading] + is_open[:, None, None] * h_mm
-            h = jnp.concatenate([fused, h[leading:]])
+                fused = h_ists + has_tokens[:, None, None] * h_mm
+            h = jnp.concatenate([fused, h[token_sample_count:]])
         cells = batch.slot.size
         point, knots = self.predictor(
             h.reshape(cells, -1),
@@ -95,6 +110,7 @@ class MMISTS(nnx.Module):
         return Output(point, knots, gate, alignment)
 
     def encode_series(self, batch: Batch) -> Float[Array, "samples variables width"]:
+        """Returns H_ists: the temporal encoder, then the variable encoder."""
         h = jnp.concatenate([self._encode_bucket(bucket) for bucket in batch.buckets])[batch.slot]
         h += self.variable_embedding[...][None]
         if batch.summary.shape[2]:
@@ -104,10 +120,11 @@ class MMISTS(nnx.Module):
         encoder = self.variable_encoder
         return self._map_samples(encoder, h) if self.is_sequential else encoder(h)
 
-    def encode_tokens(self, tokens: Tokens) -> Float[Array, "open variables width"]:
+    def encode_tokens(self, tokens: Tokens) -> Float[Array, "token_samples variables width"]:
+        """Returns H_mm: the QBE's embedding of the MLLM's tokens, for each variable."""
         # A small MLLM reads little of a note's age from its digits, so its time is added here.
-        when = self.time_embedding(tokens.time) * tokens.is_note[..., None]
-        return self._map_samples(self.qbe, tokens.states, when, tokens.mask)
+        time_embedding = self.time_embedding(tokens.time) * tokens.is_note[..., None]
+        return self._map_samples(self.qbe, tokens.states, time_embedding, tokens.mask)
 
     def _map_samples(self, part: Callable[..., Any], *arrays: Tensor) -> Any:
         if self.is_sequential:

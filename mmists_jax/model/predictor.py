@@ -11,6 +11,8 @@ from mmists_jax.model.quantiles import GAP_COUNT, LOGISTIC_GAPS, accumulate_gaps
 
 
 class Predictor(nnx.Module):
+    """Returns each query's point forecast and knots, in a model without the prior."""
+
     def __init__(
         self, factory: LayerFactory, query_features: int, anchors: int, has_distribution: bool
     ) -> None:
@@ -31,8 +33,9 @@ class Predictor(nnx.Module):
         queries: QueryList,
     ) -> tuple[Float[Array, " queries"], Float[Array, "queries knots"]]:
         h = normalise_rms(h)
-        when = self.from_query(jnp.concatenate([phi, queries.features], axis=1))
-        hidden = jax.nn.relu(self.hidden(jax.nn.relu(self.from_variable(h)[queries.cell] + when)))
+        query_term = self.from_query(jnp.concatenate([phi, queries.features], axis=1))
+        variable_term = self.from_variable(h)[queries.cell]
+        hidden = jax.nn.relu(self.hidden(jax.nn.relu(variable_term + query_term)))
         output = self.output(hidden)
         point = output[:, 0] * queries.correction_scale + queries.season
         if anchors.shape[1]:

@@ -10,6 +10,8 @@ Module = TypeVar("Module", bound=nnx.Module)
 
 
 class PureModule(Generic[Module]):
+    """Splits `module` into its graph and `initial`, its parameters by dotted name."""
+
     def __init__(self, module: Module) -> None:
         self._graph, state = nnx.split(module)
         leaves, self._structure = jax.tree.flatten_with_path(state)
@@ -19,5 +21,6 @@ class PureModule(Generic[Module]):
         }
 
     def build_model(self, parameters: Mapping[str, Any]) -> Module:
+        """Returns the module with `parameters`, which has the keys of `initial`."""
         leaves = [parameters[name] for name in self.initial]
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))

@@ -9,6 +9,8 @@ from mmists_jax.model.layers import MLP, Attention, LayerFactory, normalise_rms
 
 
 class QBELayer(nnx.Module):
+    """Self-attention among the queries, cross-attention to the tokens, and a feed-forward block."""
+
     def __init__(self, factory: LayerFactory) -> None:
         self.self_attention = Attention(factory)
         self.cross_attention = Attention(factory)
@@ -27,6 +29,8 @@ class QBELayer(nnx.Module):
 
 
 class QBE(nnx.Module):
+    """Projects one sample's tokens to the model's width, and reads them with learned queries."""
+
     def __init__(self, factory: LayerFactory, variables: int, mllm_width: int, layers: int) -> None:
         self.projection = factory.create_linear(mllm_width)
         self.variables = variables
@@ -37,10 +41,10 @@ class QBE(nnx.Module):
     def __call__(
         self,
         tokens: Float[Tensor, "tokens mllm_width"],
-        when: Float[Array, "tokens width"],
+        time_embedding: Float[Array, "tokens width"],
         mask: Bool[Tensor, " tokens"],
     ) -> Float[Array, "variables width"]:
-        projected = normalise_rms(self.projection(tokens)) + when
+        projected = normalise_rms(self.projection(tokens)) + time_embedding
         if not self.layers:  # the paper's variant without a QBE: every variable gets the last token
             return jnp.tile(projected[mask.sum() - 1], (self.variables, 1))
         queries = self.queries[...]

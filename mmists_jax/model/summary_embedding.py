@@ -8,6 +8,8 @@ from mmists_jax.model.layers import LayerFactory, compute_einsum
 
 
 class SummaryEmbedding(nnx.Module):
+    """The sum of a linear map that all variables share and one for each variable."""
+
     def __init__(self, factory: LayerFactory, variables: int, features: int) -> None:
         self.shared = factory.create_linear(features)
         self.own_kernel = factory.create_parameter(

@@ -20,6 +20,8 @@ from mmists_jax.model.layers import (
 
 
 class TemporalEncoder(nnx.Module):
+    """Returns h[n], the mean of the outputs at the prompt token and the valid positions."""
+
     def __init__(self, factory: LayerFactory, inputs: int, layers: int) -> None:
         self.value_embedding = factory.create_linear(inputs)
         self.layers = nnx.data([TransformerLayer(factory) for _ in range(layers)])
@@ -39,7 +41,8 @@ class TemporalEncoder(nnx.Module):
             hidden = jax.nn.relu(layer.feed_forward.hidden(normalise_rms(z)))
             if layer is self.layers[-1]:  # all that follows is linear, so the mean can come first
                 fraction = (valid / valid.sum(axis=1, keepdims=True))[..., None]
-                z, hidden = (z * fraction).sum(axis=1), (hidden * fraction).sum(axis=1)
+                z = (z * fraction).sum(axis=1)
+                hidden = (hidden * fraction).sum(axis=1)
             z += layer.feed_forward.output(hidden)
         return z
 
@@ -50,7 +53,9 @@ def _attend_with_one_head(
     valid: Bool[Array, "sequences length"],
 ) -> Float[Array, "sequences length width"]:
     """With one head, the key matrix folds into the query's, and the value's into the output's."""
-    query, value, output = attention.query, attention.value, attention.output
+    query = attention.query
+    value = attention.value
+    output = attention.output
     dtype = attention.dtype
     keys = attention.key_kernel[...].T * x.shape[2] ** -0.5
     projected_queries = apply_affine(

@@ -35,6 +35,8 @@ compute_sine.defjvps(lambda tangent, _, x: tangent * compute_sine(x + np.pi / 2)
 
 
 class TimeEmbedding(nnx.Module):
+    """Embeds times that are measured from the origin, in units of the window's length."""
+
     def __init__(self, factory: LayerFactory) -> None:
         # A window has length 1, so the frequencies range from near-linear to five cycles in it.
         frequency = np.geomspace(1, 30, factory.width, dtype=np.float32)

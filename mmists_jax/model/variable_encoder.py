@@ -7,6 +7,8 @@ from mmists_jax.model.layers import LayerFactory, TransformerLayer
 
 
 class VariableEncoder(nnx.Module):
+    """`layers` Transformer layers, in which each variable is one token."""
+
     def __init__(self, factory: LayerFactory, layers: int) -> None:
         self.layers = nnx.data([TransformerLayer(factory) for _ in range(layers)])
 

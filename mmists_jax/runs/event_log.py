@@ -7,6 +7,7 @@ from typing import Any
 
 
 def append_events(path: Path, lines: list[dict[str, Any]]) -> None:
+    """Appends an event for each line of metrics, with its `epoch` as the step."""
     if not importlib.util.find_spec("tensorboard"):
         return
     from tensorboard.compat.proto.event_pb2 import Event

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from mmists_jax.batching.layout import Layout, round_up_to_multiple
-from mmists_jax.batching.rows import Columns, Rows, Windows, gather_rows
+from mmists_jax.batching.rows import GatheredRows, SourceColumns, WindowIndices, gather_rows
 from mmists_jax.data.samples import Samples
 from mmists_jax.devices import Devices, enable_float64, get_compiler_options
 from mmists_jax.training.dispatch import Dispatcher, StepInput, stack_trees
@@ -43,7 +43,7 @@ class DeviceDispatcher(Dispatcher):
         arrays = {id(array): array for array in jax.tree.leaves(columns)}
         statistics = jax.local_devices()[0].memory_stats() or {}
         limit = MAX_RESIDENT_FRACTION * statistics.get("bytes_limit", DEFAULT_MEMORY_BYTES)
-        self._columns: Columns | None = None
+        self._columns: SourceColumns | None = None
         if sum(array.nbytes for array in arrays.values()) <= limit:
             with enable_float64():
                 resident = self.devices.put_arrays(arrays, self.devices.replicated)
@@ -80,7 +80,9 @@ class DeviceDispatcher(Dispatcher):
             inputs = self.devices.put_local_arrays(stack_trees([described[i] for i in indices]))
             return StepInput(*self.program(layout, capacity, self._columns, inputs))
 
-    def _describe_batch(self, plan: BatchPlan, capacity: int) -> tuple[Windows, Rows | None, float]:
+    def _describe_batch(
+        self, plan: BatchPlan, capacity: int
+    ) -> tuple[WindowIndices, GatheredRows | None, float]:
         windows, rows = self.describe_windows(plan), None
         if self._columns is None:
             rows = self.batcher.read_rows(plan.samples, windows, plan.layout, self.store)
@@ -88,9 +90,9 @@ class DeviceDispatcher(Dispatcher):
         return windows, rows, plan.sampling_phase
 
     def _compute_stack(
-        self, layout: Layout, capacity: int, columns: Columns | None, inputs: Any
+        self, layout: Layout, capacity: int, columns: SourceColumns | None, inputs: Any
     ) -> Any:
-        def compute_one(windows: Windows, rows: Any, sampling_phase: np.ndarray) -> StepInput:
+        def compute_one(windows: WindowIndices, rows: Any, sampling_phase: np.ndarray) -> StepInput:
             if columns is not None:
                 rows = gather_rows(columns, windows, self.batcher.pad_layout(layout), capacity)
             return self.compute_step_input(windows, rows, sampling_phase, layout)

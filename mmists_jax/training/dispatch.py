@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from mmists_jax.batching.batcher import Batcher, Targets
 from mmists_jax.batching.layout import Layout
-from mmists_jax.batching.rows import Rows, Windows
+from mmists_jax.batching.rows import GatheredRows, WindowIndices
 from mmists_jax.data.arrays import AnyArray
 from mmists_jax.data.samples import Samples
 from mmists_jax.devices import Devices
@@ -79,12 +79,16 @@ class Dispatcher:
         layout = self.batcher.layout
         return self._put_stack([self._build_empty_input(layout)], layout)
 
-    def describe_windows(self, plan: BatchPlan) -> Windows:
+    def describe_windows(self, plan: BatchPlan) -> WindowIndices:
         arguments = plan.samples, plan.layout, self.store, self._token_share, plan.reflection
         return self.batcher.describe_windows(*arguments)
 
     def compute_step_input(
-        self, windows: Windows, rows: Rows, sampling_phase: Float[AnyArray, ""], layout: Layout
+        self,
+        windows: WindowIndices,
+        rows: GatheredRows,
+        sampling_phase: Float[AnyArray, ""],
+        layout: Layout,
     ) -> StepInput:
         batch, targets = self.batcher.compute_batch(windows, rows, layout)
         if self._sampling is not None:
