@@ -89,13 +89,18 @@ def test_predict_ignores_rows_from_origin(fitted, few, notes):
     assert not predict(origin).equals(predict(origin - pd.Timedelta("3h")))
 
 
-def test_window_tokens_depend_on_notes_and_mllm(fitted_with_prompt, few, notes):
-    results = [
-        fitted_with_prompt.predict(few, every="6h", **how)["forecast"]
-        for how in ({"notes": notes}, {}, {"mllm": False})
-    ]
-    assert not np.allclose(results[0], results[1], rtol=1e-5)
-    assert not np.allclose(results[1], results[2], rtol=1e-5)
+def test_note_in_prompt_changes_forecasts_of_its_id_only(fitted_with_prompt, few):
+    last_times = few.groupby("id", as_index=False)["time"].max()
+    notes = last_times.assign(time=last_times["time"] - pd.Timedelta("1h"), text="Family visited.")
+    edited = notes.assign(text=notes["text"].mask(notes["id"] == FIRST, "Fever expected."))
+    before = fitted_with_prompt.predict(few, every="6h", notes=notes)
+    after = fitted_with_prompt.predict(few, every="6h", notes=edited)
+    is_changed = ~np.isclose(before["forecast"], after["forecast"], rtol=1e-6, atol=0)
+    assert set(before["id"][is_changed]) == {FIRST}
+    pd.testing.assert_frame_equal(
+        fitted_with_prompt.predict(few, every="6h", notes=notes, mllm=False),
+        fitted_with_prompt.predict(few, every="6h", notes=edited, mllm=False),
+    )
 
 
 def test_predict_accepts_missing_variables_and_new_ids(fitted, few, caplog):

@@ -3,8 +3,6 @@
 import contextlib
 import datetime
 
-import chex
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -141,14 +139,3 @@ def test_read_table_returns_finite_values_or_input_error(tmp_path_factory, rows,
 def test_shape_annotations_are_enforced():
     with pytest.raises(TypeCheckError):
         expand_ranges(np.zeros(2, int), np.ones(1, int))
-
-
-def test_forward_pass_traces_once_for_any_sample_count(fitted, monkeypatch):
-    network, samples = fitted.model.network, fitted.model.attach_prior(fitted._dataset["train"])
-    chex.clear_trace_counter()
-    counted = chex.assert_max_traces(lambda *arguments: network._average_members(*arguments), n=1)
-    monkeypatch.setattr(network, "_forward", jax.jit(counted))
-    samples = samples[network.batcher.layout.can_hold(samples, network.batcher.config)]
-    for count in (1, 7, 100):
-        forecasts = network.compute_forecasts(fitted.model.weights, samples[:count], None)
-        assert len(forecasts.point) == samples[:count].count_rows("queries").sum()

@@ -18,6 +18,7 @@ from mmists_jax.embeddings.store import States, TokenStore
 from mmists_jax.features.seasonality import remove_seasons
 from mmists_jax.inference.network import Network
 from mmists_jax.model.inputs import QueryList
+from mmists_jax.model.mmists import MMISTS
 from mmists_jax.prior.inference import PretrainedPrior
 from mmists_jax.prior.statistics import compute_variable_statistics
 from mmists_jax.sources.loading import load_dataset
@@ -27,7 +28,10 @@ from mmists_jax.training.target_sampling import draw_targets
 from tests.support import reference
 from tests.support.epochs import list_step_inputs
 
-WIDTH, HEADS, VARIABLES, MLLM_WIDTH = 16, 2, 5, 12
+WIDTH = 16
+HEADS = 2
+VARIABLES = 5
+MLLM_WIDTH = 12
 SETTINGS = {
     "data.history": 20,
     "data.horizon": 5,
@@ -58,13 +62,16 @@ class Setup:
         )
         self.config = load_config(self.configs, SETTINGS | self.settings)
         self.data = load_dataset(self.config.data, table)
-        self.samples, self.task, self.prior_width = self.data.samples, self.data.task, 0
+        self.samples = self.data.samples
+        self.task = self.data.task
+        self.prior_width = 0
         if self.config.model.prior:
             prior = PretrainedPrior()
             rows = self.data.select_training_rows()
             statistics = compute_variable_statistics(rows, VARIABLES, self.task.history)
             self.attach_prior = lambda part: prior.attach_forecasts(part, self.task, statistics)
-            self.samples, self.prior_width = self.attach_prior(self.samples), prior.width
+            self.samples = self.attach_prior(self.samples)
+            self.prior_width = prior.width
         lengths = random.integers(2, 9, len(self.samples))
         release = Release(revision=None, digest="")
         store = TokenStore.create(
@@ -120,7 +127,7 @@ def default(tmp_path_factory):
 
 
 @pytest.fixture(params=["paper", "default"])
-def either(request):
+def model_setup(request):
     return request.getfixturevalue(request.param)
 
 
@@ -148,7 +155,9 @@ def test_time_embedding_matches_reference(paper, model):
 
 @pytest.mark.parametrize("observed", [0, 1, 4])
 def test_temporal_encoder_ignores_padding(paper, model, observed):
-    times, values, mask = draw_normal(6), draw_normal(6, 2), np.arange(6) < observed
+    times = draw_normal(6)
+    values = draw_normal(6, 2)
+    mask = np.arange(6) < observed
     values[:observed, 1] = 1
     phi = reference.embed_time(paper.w, times).astype(np.float32)
     inputs = paper.w["variable_embedding"][2], phi, values, mask
@@ -164,10 +173,11 @@ def test_variable_encoder_matches_reference(paper, model):
 
 
 def test_qbe_ignores_padding(paper, model):
-    tokens, when = draw_normal(9, MLLM_WIDTH), draw_normal(9, WIDTH)
+    tokens = draw_normal(9, MLLM_WIDTH)
+    time_embedding = draw_normal(9, WIDTH)
     assert_close(
-        call_jitted(model.qbe, tokens, when, np.arange(9) < 6),
-        reference.apply_qbe(paper.w, tokens[:6], HEADS, when[:6]),
+        call_jitted(model.qbe, tokens, time_embedding, np.arange(9) < 6),
+        reference.apply_qbe(paper.w, tokens[:6], HEADS, time_embedding[:6]),
     )
 
 
@@ -186,7 +196,9 @@ def test_gate_matches_reference(paper, model):
 
 
 def test_predictor_matches_reference(paper, model):
-    h, times, cell = draw_normal(VARIABLES, WIDTH), draw_normal(7), np.array([0, 4, 4, 2, 1, 0, 3])
+    h = draw_normal(VARIABLES, WIDTH)
+    times = draw_normal(7)
+    cell = np.array([0, 4, 4, 2, 1, 0, 3])
     queries = QueryList(
         cell, times, np.zeros((7, 0), np.float32), np.ones(7, np.float32), np.zeros(7, np.float32)
     )
@@ -197,11 +209,9 @@ def test_predictor_matches_reference(paper, model):
 
 
 def test_paper_model_matches_reference(paper):
-    samples, scaling, tokens = (
-        paper.samples[:30],
-        paper.task.scaling,
-        paper.network.batcher.token_scaling,
-    )
+    samples = paper.samples[:30]
+    scaling = paper.task.scaling
+    tokens = paper.network.batcher.token_scaling
     assert len(paper.network.batcher.layout.lengths) > 1
     forecasts = paper.network.compute_forecasts(paper.weights, samples, paper.store)
     rows = samples.table.observations
@@ -240,6 +250,24 @@ def test_forecasts_are_invariant_to_batching(default, size):
     assert_close(backwards.knots[order], expected.knots)
 
 
+def test_forward_pass_traces_once_for_any_sample_count(paper, monkeypatch, tmp_path):
+    monkeypatch.setenv("MMISTS_CACHE", str(tmp_path))  # a cached executable needs no trace
+    traced_batches = []
+    call_model = MMISTS.__call__
+
+    def record_trace(model, batch):
+        traced_batches.append(batch)
+        return call_model(model, batch)
+
+    monkeypatch.setattr(MMISTS, "__call__", record_trace)
+    network = paper.build_network(5)  # no other test compiles this batch size
+    samples = paper.samples[network.batcher.layout.can_hold(paper.samples, paper.config.model)]
+    for count in (1, 7, 100):
+        forecasts = network.compute_forecasts(paper.weights, samples[:count], None)
+        assert len(forecasts.point) == samples[:count].count_rows("queries").sum()
+    assert len(traced_batches) == 1
+
+
 def test_sequential_mapping_preserves_gradients(default, monkeypatch):
     monkeypatch.setattr("mmists_jax.model.mmists.MAX_BATCHED_VARIABLE_COUNT", 1)
     is_sequential = dataclasses.replace(default)
@@ -252,8 +280,9 @@ def test_sequential_mapping_preserves_gradients(default, monkeypatch):
     )
 
 
-def test_batch_ignores_future_values(either):
-    batcher, samples = either.network.batcher, either.samples[5:6]
+def test_batch_ignores_future_values(model_setup):
+    batcher = model_setup.network.batcher
+    samples = model_setup.samples[5:6]
     rows = samples.table.observations
     changed = dataclasses.replace(
         rows, value=rows.value + (np.arange(len(rows)) >= samples.windows["queries"][0, 0])
@@ -261,36 +290,36 @@ def test_batch_ignores_future_values(either):
     other = dataclasses.replace(
         samples, table=dataclasses.replace(samples.table, observations=changed), future=changed
     )
-    if either.prior_width:
-        samples, other = map(either.attach_prior, (samples, other))
+    if model_setup.prior_width:
+        samples, other = map(model_setup.attach_prior, (samples, other))
     (before, old), (after, new) = (
-        batcher.build_batch(s, batcher.layout, either.store) for s in (samples, other)
+        batcher.build_batch(s, batcher.layout, model_setup.store) for s in (samples, other)
     )
     jax.tree.map(np.testing.assert_array_equal, before, after)
     assert (old.value != new.value).any()
 
 
-def test_model_is_finite_on_empty_history(either):
-    empty = either.samples[either.samples.count_rows("history") == 0][:4]
+def test_model_is_finite_on_empty_history(model_setup):
+    empty = model_setup.samples[model_setup.samples.count_rows("history") == 0][:4]
     assert len(empty) == 4
-    forecasts = either.network.compute_forecasts(either.weights, empty, either.store)
+    forecasts = model_setup.network.compute_forecasts(model_setup.weights, empty, model_setup.store)
     assert np.isfinite(forecasts.point).all() and np.isfinite(forecasts.knots).all()
-    assert all(np.isfinite(part).all() for part in either.compute_gradient(empty).values())
+    assert all(np.isfinite(part).all() for part in model_setup.compute_gradient(empty).values())
 
 
-def test_gradient_reaches_all_parameters(either):
-    gradient = either.compute_gradient(either.samples[2:6])
+def test_gradient_reaches_all_parameters(model_setup):
+    gradient = model_setup.compute_gradient(model_setup.samples[2:6])
     assert [name for name, part in gradient.items() if not abs(part).max() > 1e-9] == []
 
 
 def test_model_uses_series_branch_without_tokens(default):
     samples = default.samples[np.arange(8)]
     samples.windows["index"] = NO_TOKENS
-    shut, absent = (
+    masked, absent = (
         default.network.compute_forecasts(default.weights, samples, store)
         for store in (default.store, None)
     )
-    assert_close(shut.point, absent.point)
+    assert_close(masked.point, absent.point)
     plain = Network(dataclasses.replace(default.network.batcher, token_scaling=None), 0)
     assert {name.split(".")[0] for name in default.w.keys() - plain.shapes.keys()} == {
         "qbe",
@@ -301,7 +330,8 @@ def test_model_uses_series_branch_without_tokens(default):
 
 def test_epoch_batches_share_one_shape(default):
     train = dataclasses.replace(default.config.train, mirror=(("0", "1"),))
-    batcher, shapes = default.network.batcher, set()
+    batcher = default.network.batcher
+    shapes = set()
     unaltered = {}
     for i in range(len(default.samples)):
         batch, _ = batcher.build_batch(default.samples[i : i + 1], batcher.layout, default.store)
@@ -373,7 +403,8 @@ def test_model_without_qbe_uses_last_token(tmp_path):
     setup = Setup(["no-qbe"], {"model.qbe_layers": 0}).build(tmp_path)
     assert load_config(["no-qbe"]).model.qbe_layers == 0
     qbe = setup.network.build_model(jnp.asarray(setup.weights[0])).qbe
-    tokens, mask = draw_normal(6, MLLM_WIDTH), np.arange(6) < 4
+    tokens = draw_normal(6, MLLM_WIDTH)
+    mask = np.arange(6) < 4
     last = reference.normalise_rms(reference.apply_linear(setup.w, "qbe.projection", tokens[3]))
     assert_close(
         call_jitted(qbe, tokens, np.zeros((6, WIDTH)), mask), np.tile(last, (VARIABLES, 1))
@@ -389,14 +420,16 @@ def test_model_without_alignment_adds_branches(tmp_path):
     @nnx.jit
     def compute_branches(model, batch):
         h = (model.encode_series(batch) + model.encode_tokens(batch.tokens)).reshape(-1, WIDTH)
-        phi, anchors = model.time_embedding(batch.queries.time), batch.anchors.reshape(len(h), -1)
+        phi = model.time_embedding(batch.queries.time)
+        anchors = batch.anchors.reshape(len(h), -1)
         return model(batch).point, model.predictor(h, phi, anchors, batch.queries)[0]
 
     assert_close(*compute_branches(setup.network.build_model(jnp.asarray(setup.weights[0])), batch))
 
 
 def test_draw_targets_keeps_loss_unbiased(default):
-    batcher, random = default.network.batcher, np.random.default_rng(0)
+    batcher = default.network.batcher
+    random = np.random.default_rng(0)
     samples = default.samples[np.argsort(-default.samples.count_rows("queries"))[:3]]
     batch, targets = batcher.build_batch(
         samples, batcher.layout.model_copy(update={"queries": 99}), None
