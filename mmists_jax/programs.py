@@ -113,12 +113,12 @@ class StoredProgram:
 
     def _compile_function(self, signature: _Signature, name: str) -> jax.stages.Compiled:
         """`name` is part of the key in JAX's own cache."""
+        function = self._build()
 
         def run_flat(*leaves: Any) -> tuple[Any, ...]:
             return tuple(function(*jax.tree.unflatten(signature.structure, leaves)))
 
         run_flat.__name__ = name
-        function = self._build()
         shapes = (jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in signature.arrays)
         jitted = jax.jit(run_flat, compiler_options=get_compiler_options(self._is_reused))
         with jax.default_device(signature.device):

@@ -95,8 +95,8 @@ def _redirect_absl_log() -> Iterator[None]:
     """
     from absl import logging as absl_logging
 
-    def log_message(_level: int, *arguments: Any, **options: Any) -> None:
-        log.getChild("orbax").debug(*arguments, **options)
+    def log_message(level: int, msg: object, *arguments: object, **options: Any) -> None:
+        log.getChild("orbax").debug(msg, *arguments, **options)
 
     with _ABSL_LOCK:
         original = absl_logging.log
