@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from flax import nnx
+from mmists_jax.prior.inference import PretrainedPrior
 
 from mmists_jax.batching.batcher import Batcher
 from mmists_jax.batching.layout import Layout
@@ -19,7 +20,6 @@ from mmists_jax.features.seasonality import remove_seasons
 from mmists_jax.inference.network import Network
 from mmists_jax.model.inputs import QueryList
 from mmists_jax.model.mmists import MMISTS
-from mmists_jax.prior.inference import PretrainedPrior
 from mmists_jax.prior.statistics import compute_variable_statistics
 from mmists_jax.sources.loading import load_dataset
 from mmists_jax.training.loss import LossWeights, compute_loss
