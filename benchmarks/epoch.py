@@ -18,8 +18,8 @@ from tqdm import tqdm
 from mmists_jax.cli import options
 from mmists_jax.config import load_config
 from mmists_jax.embeddings.lookup import prepare_tokens
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 from mmists_jax.runs.directory import RunDirectory
-from mmists_jax.sources.loading import load_dataset
 from mmists_jax.training import loop, stages
 from mmists_jax.training.device_dispatch import DeviceDispatcher
 from mmists_jax.training.dispatch import Dispatcher

@@ -18,13 +18,13 @@ import transformers
 from PIL import Image
 
 from embed.backbone import Backbone
-from embed.backbone.devices import get_precision_options
+from embed.backbone.torch_devices import get_precision_options
 from embed.extraction import extract_tokens
 from mmists_jax.cli import options, runner
 from mmists_jax.config import load_config
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.spec import EmbeddingSpec
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 
 ROUNDS, OUR_SAMPLES, STOCK_SAMPLES = 3, 120, 2
 
@@ -38,7 +38,7 @@ class Stock:
         self.model = transformers.AutoModel.from_pretrained(backbone.directory, dtype=dtype)
         self.model.to(backbone.device)
 
-    def __call__(self, samples: Samples) -> None:
+    def __call__(self, samples: WindowSet) -> None:
         for index in range(len(samples)):
             sample_input = self.spec.build_sample_input(samples, index)
             texts = self.spec.fixed_text, "".join(sample_input.notes + sample_input.statistics)

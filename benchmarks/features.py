@@ -19,7 +19,7 @@ from collections.abc import Callable
 from functools import partial
 
 from mmists_jax import Forecaster
-from mmists_jax.sources.demo_data import generate_vitals
+from mmists_jax.io.demo_data import generate_vitals
 
 LENGTHS = {"history": "24h", "horizon": "6h"}
 SOURCE = "--data vitals.csv --history 24h --horizon 6h"

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from mmists_jax.runs.trained_model import TrainedModel
 
 from mmists_jax.cli import options, runner
 from mmists_jax.config import Config, load_config
@@ -20,9 +21,8 @@ from mmists_jax.data.dataset import UNUSED, Dataset
 from mmists_jax.embeddings.lookup import prepare_tokens
 from mmists_jax.evaluation import metrics
 from mmists_jax.evaluation.bootstrap import estimate_paired_difference
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 from mmists_jax.runs.directory import RunDirectory
-from mmists_jax.runs.trained_model import TrainedModel
-from mmists_jax.sources.loading import load_dataset
 from mmists_jax.training.stages import fit_layout, train_run
 
 HELD_OUT_COUNTS = (300, 800)

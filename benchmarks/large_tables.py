@@ -77,7 +77,7 @@ def write_table(directory: Path, layout: str, row_count: int) -> Path:
 
 def measure_stage(path: Path, stage: str) -> str:
     from mmists_jax.config import DataConfig
-    from mmists_jax.sources.loading import load_dataset
+    from mmists_jax.preprocessing.dataset_builder import load_dataset
 
     if stage != "dataset":
         from mmists_jax import Forecaster

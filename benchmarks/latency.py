@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from mmists_jax.sources.demo_data import generate_vitals
+from mmists_jax.io.demo_data import generate_vitals
 
 PATIENT_COUNT, FIT_ROUND_COUNT, PREDICT_ROUND_COUNT = 84, 2, 3
 FIT_SCRIPT = """

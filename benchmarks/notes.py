@@ -28,18 +28,18 @@ from jaxtyping import Float
 from mmists_jax import Forecaster
 from mmists_jax.cli import options, runner
 from mmists_jax.data.forecasts import Forecasts
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Notes
 from mmists_jax.embeddings.lookup import extract_note_vectors
 from mmists_jax.evaluation import metrics
-from mmists_jax.notes.fitting import fit_note_correction
-from mmists_jax.sources.demo_data import DESCRIPTION, generate_vitals
+from mmists_jax.inference.notes.correction_fit import fit_note_correction
+from mmists_jax.io.demo_data import DESCRIPTION, generate_vitals
 
 PATIENT_COUNT, NOISE_NOTE_COUNT, NOISE_WORD_COUNT, VOCABULARY_SIZE = 150, 1000, 8, 5000
 # The baseline takes the best of these on validation, for each variable.
 LATEST_NOTE_COUNTS, PENALTIES = (1, 3, 7), np.append(np.geomspace(0.1, 1e4, 11), np.inf)
 
-Splits = list[Samples]  # train, validation and the scored one
+Splits = list[WindowSet]  # train, validation and the scored one
 
 
 def list_words(text: str) -> list[str]:
@@ -65,7 +65,9 @@ def compute_tfidf(texts: np.ndarray) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array((value, (row, column)), (len(texts), len(columns)))
 
 
-def average_latest_notes(samples: Samples, tfidf: scipy.sparse.csr_array, count: int) -> np.ndarray:
+def average_latest_notes(
+    samples: WindowSet, tfidf: scipy.sparse.csr_array, count: int
+) -> np.ndarray:
     start, stop = samples.windows["notes"].T
     rows = [
         tfidf[(stop - back).clip(min=0)].toarray() * (stop - back >= start)[:, None]
@@ -110,7 +112,7 @@ def replace_notes(splits: Splits, notes: Notes, history: float) -> Splits:
     return replaced
 
 
-def draw_noise_notes(samples: Samples, random: np.random.Generator) -> Notes:
+def draw_noise_notes(samples: WindowSet, random: np.random.Generator) -> Notes:
     rows = samples.table.observations
     rows = rows.select_rows(np.sort(random.integers(len(rows), size=NOISE_NOTE_COUNT)))
     words = sorted({word for text in samples.table.notes.text[:200] for word in list_words(text)})

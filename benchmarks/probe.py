@@ -19,7 +19,7 @@ from embed.extraction import extract_tokens
 from mmists_jax import Forecaster
 from mmists_jax.cli import runner
 from mmists_jax.config import parse_yaml
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.prompt import select_shown_variables
 from mmists_jax.embeddings.spec import EmbeddingSpec
 from mmists_jax.embeddings.store import TokenStore
@@ -30,7 +30,7 @@ MIN_SAMPLE_COUNT = 30
 
 
 def build_features(
-    spec: EmbeddingSpec, samples: Samples, store: TokenStore
+    spec: EmbeddingSpec, samples: WindowSet, store: TokenStore
 ) -> Float[np.ndarray, "variables samples features"]:
     found = np.zeros((len(spec.task.variables), len(samples), 3, store.manifest.width), "f4")
     for index in range(len(samples)):

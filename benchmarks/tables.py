@@ -13,7 +13,7 @@ from collections.abc import Callable
 import jax
 
 from mmists_jax import Forecaster
-from mmists_jax.sources.demo_data import generate_vitals
+from mmists_jax.io.demo_data import generate_vitals
 
 
 def measure_median_seconds(work: Callable[[], object], repeats: int) -> float:

@@ -21,8 +21,8 @@ def main() -> None:
     from embed.extraction import extract_tokens
     from mmists_jax.config import load_config
     from mmists_jax.embeddings.spec import build_spec
-    from mmists_jax.filesystem import check_cache_directory
-    from mmists_jax.sources.loading import load_dataset
+    from mmists_jax.preprocessing.dataset_builder import load_dataset
+    from mmists_jax.runtime.filesystem import check_cache_directory
 
     if arguments.store is None:
         check_cache_directory("stores", "pass --store")  # a temporary store would be lost at exit

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from jaxtyping import Int
 
-from embed.batches import group_by_length
+from embed.grouping import group_by_length
 from embed.workers import Worker, get_store_lock
 from mmists_jax.data.durations import format_duration
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.spec import Spec
 from mmists_jax.embeddings.store import Texts, TokenStore, UnusableStoreError, compute_store_size
 from mmists_jax.errors import InputError, format_count
-from mmists_jax.progress import create_progress_bar
+from mmists_jax.runtime.progress import create_progress_bar
 
 if TYPE_CHECKING:
     from embed.backbone import LanguageModel
@@ -40,7 +40,7 @@ def load_backbone(spec: Spec, directory: str | None = None) -> "LanguageModel":
 
 def extract_tokens(
     spec: Spec,
-    samples: Samples | Texts,
+    samples: WindowSet | Texts,
     directory: Path,
     load: Callable[[Spec], "LanguageModel"] = load_backbone,
     worker: Worker = SINGLE_WORKER,
@@ -115,7 +115,7 @@ def _log_note_usage(
 def _open_or_create_store(
     directory: Path,
     backbone: "LanguageModel",
-    samples: Samples | Texts,
+    samples: WindowSet | Texts,
     lengths: Int[np.ndarray, " samples"],
 ) -> TokenStore:
     try:
@@ -138,7 +138,7 @@ def _open_or_create_store(
 
 def _embed_batch(
     batch: Int[np.ndarray, " batch"],
-    samples: Samples | Texts,
+    samples: WindowSet | Texts,
     backbone: "LanguageModel",
     store: TokenStore,
 ) -> int:
@@ -173,7 +173,7 @@ class TokenExtractor:
         self._spec, self._backbone_directory = spec, backbone_directory
         self._backbone: LanguageModel | None = None
 
-    def extract_tokens(self, inputs: Samples | Texts, directory: Path) -> TokenStore:
+    def extract_tokens(self, inputs: WindowSet | Texts, directory: Path) -> TokenStore:
         return extract_tokens(self._spec, inputs, directory, self._get_backbone)
 
     def decode_notes(self, notes: list[str]) -> str:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import filelock
 
-from mmists_jax import filesystem
 from mmists_jax.errors import InputError
-from mmists_jax.filesystem import acquire_lock
+from mmists_jax.runtime import filesystem
+from mmists_jax.runtime.filesystem import acquire_lock
 
 # Each launcher's environment variables: the rank, the worker count, and the first rank if not 0.
 _LAUNCHERS = [

@@ -1,7 +1,7 @@
 """Trains a model for each fold of a table, and scores it on what it has not seen."""
 
 from mmists_jax.cli import options, runner
-from mmists_jax.paths import check_not_input
+from mmists_jax.runtime.paths import check_not_input
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     runner.prepare_jax()
 
     from mmists_jax.forecaster import Forecaster
-    from mmists_jax.tabular.writer import check_output_type, write_table
+    from mmists_jax.io.tabular.writer import check_output_type, write_table
 
     forecaster = Forecaster(
         config=arguments.config,

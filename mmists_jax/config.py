@@ -12,7 +12,7 @@ import yaml
 
 from mmists_jax.errors import InputError, find_closest_name
 from mmists_jax.migration import migrate_settings
-from mmists_jax.paths import StrPath, parse_path
+from mmists_jax.runtime.paths import StrPath, parse_path
 
 PositiveInt = Annotated[int, pydantic.Field(gt=0)]
 NonNegativeInt = Annotated[int, pydantic.Field(ge=0)]

@@ -9,7 +9,7 @@ def main() -> None:
     parser.add_argument("--patients", type=int, default=150)
     arguments = parser.parse_args()
 
-    from mmists_jax.sources.demo_data import generate_vitals
+    from mmists_jax.io.demo_data import generate_vitals
 
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name, table in zip(("vitals", "notes"), generate_vitals(arguments.patients), strict=True):

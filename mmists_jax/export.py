@@ -14,8 +14,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     from mmists_jax.config import load_config
-    from mmists_jax.sources.export import export_dataset
-    from mmists_jax.sources.loading import load_dataset
+    from mmists_jax.io.window_export import export_dataset
+    from mmists_jax.preprocessing.dataset_builder import load_dataset
 
     config = load_config(arguments.config, options.get_source_settings(arguments))
     export_dataset(load_dataset(config.data), arguments.out, arguments.format)

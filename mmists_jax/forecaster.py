@@ -12,14 +12,14 @@ import pandas as pd
 from mmists_jax.config import Config, read_settings, to_data_settings
 from mmists_jax.data.dataset import Dataset
 from mmists_jax.errors import InputError
-from mmists_jax.filesystem import ScratchDirectory, write_atomically, write_files
+from mmists_jax.io.reading import InputTables
+from mmists_jax.io.tabular.files import Source, Sources, is_path
+from mmists_jax.io.tabular.outputs import OutputColumns
 from mmists_jax.keywords import use_keywords
-from mmists_jax.paths import StrPath, check_not_input, parse_path
+from mmists_jax.preprocessing.folds import build_folds
 from mmists_jax.runs.table_settings import inherit_config
-from mmists_jax.sources.folds import build_folds
-from mmists_jax.sources.reading import GivenTables
-from mmists_jax.tabular.files import Source, Sources, is_path
-from mmists_jax.tabular.outputs import OutputColumns
+from mmists_jax.runtime.filesystem import ScratchDirectory, write_atomically, write_files
+from mmists_jax.runtime.paths import StrPath, check_not_input, parse_path
 from mmists_jax.training import fitting
 
 # What imports JAX is imported late, so that a bad table is rejected seconds sooner.
@@ -310,7 +310,7 @@ class Forecaster:
             config = fitting.resolve_auto_mllm(config, folds[0].dataset)
 
         from mmists_jax.reporting.tables import format_fold_scores
-        from mmists_jax.training.backtest import run_folds
+        from mmists_jax.training.fold_training import run_folds
 
         directory = None if run is None else parse_path(run).absolute()
         forecasts, scores = run_folds(config, folds, outputs, directory, self.store)
@@ -415,7 +415,7 @@ class Forecaster:
         from mmists_jax.runs.pretrained import PretrainedModel
 
         state = self._get_state()
-        tables = GivenTables(table, notes, static_table)
+        tables = InputTables(table, notes, static_table)
         if not tables.is_empty:
             tables = self._collect_tables(table, notes, static_table)
         if isinstance(state.model, PretrainedModel):
@@ -444,8 +444,8 @@ class Forecaster:
 
     def _collect_tables(
         self, table: Sources | None, notes: Source | None, static_table: Source | None
-    ) -> GivenTables:
-        return GivenTables(
+    ) -> InputTables:
+        return InputTables(
             table, notes, self._static_table if static_table is None else static_table
         )
 
@@ -503,7 +503,7 @@ def _resolve_backbone(backbone: StrPath) -> str:
 
 
 def _load_pretrained_model(config: Config) -> "PretrainedModel":
-    from mmists_jax.prior.registry import get_weights_path
+    from mmists_jax.models.priors.architectures import get_weights_path
     from mmists_jax.runs.pretrained import PretrainedModel
 
     return PretrainedModel.load(config, get_weights_path(config.model))

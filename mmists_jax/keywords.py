@@ -45,21 +45,22 @@ def replace_flags(message: str) -> str:
     return _PATTERN.sub(replace_flag, message)
 
 
+def _rewrite_record(record: logging.LogRecord) -> bool:
+    vars(record)["command_message"] = record.getMessage()
+    record.msg = replace_flags(record.getMessage())
+    record.args = ()
+    return True
+
+
+# The commands print `command_message`, so this one filter serves every caller and thread.
+logging.getLogger("mmists").addFilter(_rewrite_record)
+
+
 @contextmanager
 def use_keywords() -> Iterator[None]:
-    """Rewrites the errors and log records of a block. `command_message` keeps the original."""
-
-    def rewrite_record(record: logging.LogRecord) -> bool:
-        vars(record).setdefault("command_message", record.getMessage())
-        record.msg, record.args = replace_flags(record.getMessage()), ()
-        return True
-
-    log = logging.getLogger("mmists")
-    log.addFilter(rewrite_record)
+    """Rewrites the `InputError` of a block. Its `command_message` keeps the flags."""
     try:
         yield
     except InputError as error:
         error.args = (replace_flags(error.command_message),)
         raise
-    finally:
-        log.removeFilter(rewrite_record)

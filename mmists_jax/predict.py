@@ -1,7 +1,7 @@
 """Forecasts from new histories, with a trained run or the pretrained prior."""
 
 from mmists_jax.cli import options, runner
-from mmists_jax.paths import check_not_input
+from mmists_jax.runtime.paths import check_not_input
 
 
 def main() -> None:
@@ -38,8 +38,8 @@ def main() -> None:
     runner.prepare_jax()
 
     from mmists_jax.forecaster import Forecaster
-    from mmists_jax.tabular.origins import is_origin_table
-    from mmists_jax.tabular.writer import write_table
+    from mmists_jax.io.tabular.origin_reader import is_origin_table
+    from mmists_jax.io.tabular.writer import write_table
 
     if arguments.pretrained:
         forecaster = Forecaster.load_pretrained(**data_options)

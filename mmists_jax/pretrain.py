@@ -28,7 +28,7 @@ def main() -> None:
         parser.error("--width must be a multiple of 32")
     runner.prepare_jax()
 
-    from mmists_jax.pretraining.loop import PretrainingConfig, pretrain_prior
+    from mmists_jax.models.priors.pretraining.loop import PretrainingConfig, pretrain_prior
 
     command = shlex.join(["python", "-m", "mmists_jax.pretrain", *sys.argv[1:]])
     pretrain_prior(PretrainingConfig(**arguments), path, {"command": command, "commit": commit})

@@ -40,15 +40,15 @@ def main() -> None:
     arguments = parser.parse_args()
     runner.prepare_jax()
 
-    from mmists_jax.studies import results
-    from mmists_jax.studies.plan import plan_study
+    from mmists_jax.cli.studies import results
+    from mmists_jax.cli.studies.grid import plan_study
 
     if arguments.redraw:
         for path in arguments.redraw:
             results.redraw_figure(path)
         return
 
-    from mmists_jax.studies.runner import run_study
+    from mmists_jax.cli.studies.execution import run_study
 
     settings = options.get_source_settings(arguments)
     arms = plan_study(

@@ -4,7 +4,7 @@ import sys
 
 from mmists_jax.cli import options, runner
 from mmists_jax.migration import get_migrated_settings
-from mmists_jax.paths import parse_path
+from mmists_jax.runtime.paths import parse_path
 
 
 def add_train_options(parser: options.Parser) -> None:
@@ -31,7 +31,7 @@ def main() -> None:
     from mmists_jax.forecaster import Forecaster
 
     if arguments.distributed:
-        from mmists_jax.devices import join_hosts
+        from mmists_jax.runtime.devices import join_hosts
 
         join_hosts()
     settings = options.get_source_settings(arguments)

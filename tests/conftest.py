@@ -55,7 +55,7 @@ def tiny_settings(tiny_mllm):
 
 @pytest.fixture(scope="session")
 def demo_tables():
-    from mmists_jax.sources.demo_data import generate_vitals
+    from mmists_jax.io.demo_data import generate_vitals
 
     return generate_vitals(40)
 

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from mmists_jax import Forecaster, InputError
+from mmists_jax.io.window_export import export_dataset
 from mmists_jax.reporting.tables import format_result
-from mmists_jax.sources.export import export_dataset
 from tests.support.commands import SMALL, call_main
 from tests.support.tables import build_dosed_table, build_frame
 
@@ -145,7 +145,7 @@ def test_refitted_model_is_scored_on_later_rows_only(model, run):
     for forecaster in (model, Forecaster.load(run)):
         revised = FULL_TABLE.round({"value": 2})
         scored = forecaster.load_evaluation_data(revised, None, STATICS, split="test")
-        times = scored.samples.future.time[scored.samples.locate_queries()]
+        times = scored.samples.target_rows.time[scored.samples.locate_queries()]
         assert scored.model.is_refit and times.min() >= END.timestamp()
 
 

@@ -14,9 +14,9 @@ from etils import epath
 
 from mmists_jax import Forecaster, InputError
 from mmists_jax.cli import runner
-from mmists_jax.data import spill
-from mmists_jax.filesystem import escape_local_path
 from mmists_jax.runs import checkpoints
+from mmists_jax.runtime import spill
+from mmists_jax.runtime.filesystem import escape_local_path
 from tests.support.commands import call_main, run_command
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it uses /proc/self")
@@ -62,7 +62,7 @@ def test_checkpoint_under_scheme_named_directory_is_saved_locally(tmp_path, monk
     # This scheme has no backend, so a path that is mapped to it raises without any request.
     scheme = tmp_path.resolve().parts[1]
     monkeypatch.setattr("etils.epath.gpath._URI_SCHEMES", {scheme})
-    monkeypatch.setattr("mmists_jax.filesystem.URL_ROOTS", [f"/{scheme}"])
+    monkeypatch.setattr("mmists_jax.runtime.filesystem.URL_ROOTS", [f"/{scheme}"])
     with pytest.raises(NotImplementedError):
         epath.Path(tmp_path.resolve()).exists()
     checkpoints.save_checkpoint(tmp_path, 1, {"weights": np.arange(3.0)}, keep=1)
@@ -70,7 +70,7 @@ def test_checkpoint_under_scheme_named_directory_is_saved_locally(tmp_path, monk
 
 
 def test_scheme_named_directory_is_refused_without_proc(tmp_path, monkeypatch):
-    monkeypatch.setattr("mmists_jax.filesystem.PROCESS_ROOT", tmp_path / "absent")
+    monkeypatch.setattr("mmists_jax.runtime.filesystem.PROCESS_ROOT", tmp_path / "absent")
     assert escape_local_path(Path("/s3-mirror/run")) == "/s3-mirror/run"
     with pytest.raises(InputError, match="under /s3 as a URL"):
         escape_local_path(Path("/s3/run"))

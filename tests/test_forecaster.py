@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from mmists_jax import Forecaster, InputError
-from mmists_jax.tabular.writer import write_table
+from mmists_jax.io.tabular.writer import write_table
 from tests.support.commands import SMALL
 
 NUMBERS = ["forecast", "q0.1", "q0.5", "q0.9"]

@@ -14,12 +14,12 @@ from jaxtyping import TypeCheckError
 from mmists_jax import InputError
 from mmists_jax.config import DataConfig
 from mmists_jax.data.durations import SECONDS, format_duration, parse_duration
-from mmists_jax.data.ragged import expand_ranges
 from mmists_jax.data.splits import SPLITS
 from mmists_jax.data.times import format_time
-from mmists_jax.sources.loading import load_dataset
-from mmists_jax.tabular.table_reader import read_table
-from mmists_jax.tabular.times import parse_instant
+from mmists_jax.io.tabular.table_reader import read_table
+from mmists_jax.io.tabular.time_parser import parse_instant
+from mmists_jax.preprocessing.dataset_builder import load_dataset
+from mmists_jax.runtime.ragged import expand_ranges
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

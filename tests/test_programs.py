@@ -15,20 +15,21 @@ import pandas as pd
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from mmists_jax import Forecaster, programs
-from mmists_jax.batching.layout import Layout
+from mmists_jax import Forecaster
 from mmists_jax.config import load_config
-from mmists_jax.devices import enable_float64
-from mmists_jax.programs import StoredProgram, read_or_compute
-from mmists_jax.sources.demo_data import generate_vitals
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.io.demo_data import generate_vitals
+from mmists_jax.models.mmists.batching.layout import Layout
+from mmists_jax.preprocessing.dataset_builder import load_dataset
+from mmists_jax.runtime import programs
+from mmists_jax.runtime.devices import enable_float64
+from mmists_jax.runtime.programs import StoredProgram, read_or_compute
 from tests.support.commands import run_command
 
 # Prints the device of each result. `sys.argv[1]` says whether the function may be traced.
 DEVICES_SCRIPT = """
 import sys
 import jax, numpy as np
-from mmists_jax.programs import StoredProgram
+from mmists_jax.runtime.programs import StoredProgram
 
 def build():
     assert sys.argv[1] == "cold"
@@ -185,7 +186,7 @@ def test_corrupt_entry_is_replaced(cache):
 
 
 def test_least_recently_used_entries_are_deleted(cache, monkeypatch):
-    monkeypatch.setattr("mmists_jax.programs.MAX_ENTRY_COUNT", 2)
+    monkeypatch.setattr("mmists_jax.runtime.programs.MAX_ENTRY_COUNT", 2)
     for key in ("used", "unused"):
         read_or_compute(key, lambda: b"old")
     for path in (cache / "programs").iterdir():

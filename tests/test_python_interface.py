@@ -15,7 +15,7 @@ from tests.support.commands import assert_fails, run_command
 
 FORK_SCRIPT = """
 import os, sys
-from mmists_jax.filesystem import ScratchDirectory
+from mmists_jax.runtime.filesystem import ScratchDirectory
 scratch = ScratchDirectory()
 if os.fork() == 0:
     sys.exit()

@@ -5,7 +5,7 @@ from mmists_jax.errors import InputError
 try:
     from embed.backbone.forward import Backbone
     from embed.backbone.language import LanguageModel
-    from embed.backbone.notes import NoteEncoder
+    from embed.backbone.note_encoder import NoteEncoder
 except ModuleNotFoundError as error:
     raise InputError(
         f"the MLLM needs {error.name}, which comes with the extra `mmists[embed]`; "

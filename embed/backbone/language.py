@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
-from embed.backbone import devices, loading, weights
+from embed.backbone import model_loading, torch_devices, weight_files
 from embed.backbone.chat import Chat
 from embed.backbone.vision import Positions
 from mmists_jax.embeddings.spec import Spec
@@ -31,10 +31,10 @@ class LanguageModel(abc.ABC):
         """`directory` holds a local copy of the spec's backbone."""
         self.spec: Any = spec
         name, revision = directory or spec.config.backbone, spec.config.revision
-        self.directory, self.release = weights.locate_backbone(name, revision, spec.release)
-        self.device = devices.select_device()
-        self.open_parallel_map = functools.partial(devices.open_parallel_map, self.device)
-        parts = loading.load_parts(spec, self.directory, self.device)
+        self.directory, self.release = weight_files.locate_backbone(name, revision, spec.release)
+        self.device = torch_devices.select_device()
+        self.open_parallel_map = functools.partial(torch_devices.open_parallel_map, self.device)
+        parts = model_loading.load_parts(spec, self.directory, self.device)
         self.tokenizer, self._language, self._vision = parts
         self._chat = Chat(spec, self.tokenizer, self._vision)
         with torch.inference_mode():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mmists_jax.errors import InputError
-from mmists_jax.paths import parse_path
+from mmists_jax.runtime.paths import parse_path
 
 # Each option sets the `data.*` setting of its name.
 _COLUMNS: dict[str, dict[str, Any]] = {

@@ -32,7 +32,11 @@ def prepare_jax() -> None:
 
 
 def _set_compilation_cache() -> None:
-    from mmists_jax.filesystem import create_cache_directory, delete_oldest_files, escape_local_path
+    from mmists_jax.runtime.filesystem import (
+        create_cache_directory,
+        delete_oldest_files,
+        escape_local_path,
+    )
 
     directory = create_cache_directory("compiled")
     if os.access(directory, os.W_OK):
@@ -107,7 +111,7 @@ def run_command(main: Callable[[], None], resumable: bool = False) -> None:
         main()
         gc.freeze()  # the collections at exit would take a tenth of a short command
     except (InputError, OSError) as error:
-        from mmists_jax.filesystem import FULL_DISK_ERRNOS
+        from mmists_jax.runtime.filesystem import FULL_DISK_ERRNOS
 
         message = " ".join(getattr(error, "command_message", str(error)).splitlines())
         if getattr(error, "errno", None) in FULL_DISK_ERRNOS:

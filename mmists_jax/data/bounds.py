@@ -4,10 +4,10 @@ import numpy as np
 import pydantic
 from jaxtyping import Float
 
-from mmists_jax.data import chunks
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.scaling import MAX_FIT_ROW_COUNT, split_by_variable
 from mmists_jax.data.table import Observations
+from mmists_jax.runtime import chunks
 
 # An extreme is a saturation limit, such as 100 %, if this fraction of the values equal it, and
 # series reach it this many times. A single plateau at the end of a trend is thus not a limit.
@@ -25,7 +25,7 @@ class Bounds(pydantic.BaseModel, frozen=True):
     keeps_sign: tuple[bool, ...]
 
     @staticmethod
-    def fit(train: Observations, samples: Samples) -> "Bounds":
+    def fit(train: Observations, samples: WindowSet) -> "Bounds":
         variable_count = len(samples.table.variables)
         series = split_by_variable(train, variable_count)
         negated_upper = [_find_lower_bound(rows, -1) for rows in series]
@@ -35,7 +35,7 @@ class Bounds(pydantic.BaseModel, frozen=True):
             keeps_sign=(_measure_sign_changes(samples) < MAX_SIGN_CHANGE_FRACTION).tolist(),
         )
 
-    def compute_query_bounds(self, samples: Samples) -> Float[np.ndarray, "queries 2"]:
+    def compute_query_bounds(self, samples: WindowSet) -> Float[np.ndarray, "queries 2"]:
         """A bound is dropped for a series whose history violates it; a bound of 0 may remain."""
         lower, upper = (np.array(side, float) for side in (self.lower, self.upper))
         parts = []
@@ -53,7 +53,7 @@ class Bounds(pydantic.BaseModel, frozen=True):
         return np.concatenate(parts)
 
 
-def _measure_sign_changes(train: Samples) -> Float[np.ndarray, " variables"]:
+def _measure_sign_changes(train: WindowSet) -> Float[np.ndarray, " variables"]:
     """The fraction of negative targets after a history with no negative value."""
     samples = train.select_subsample(MAX_FIT_ROW_COUNT)
     history, queries = samples.gather_histories(), samples.gather_queries()

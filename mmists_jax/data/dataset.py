@@ -7,13 +7,14 @@ import math
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mmists_jax.data import chunks, splits
+from mmists_jax.data import splits
 from mmists_jax.data.overlap import Digests, RowMatcher, compute_block_digests, match_last_times
-from mmists_jax.data.ragged import RowMask, compute_offsets, expand_ranges
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Observations, Table
 from mmists_jax.data.task import Task
 from mmists_jax.errors import InputError, format_names
+from mmists_jax.runtime import chunks
+from mmists_jax.runtime.ragged import RowMask, compute_offsets, expand_ranges
 
 # Values within this many standard deviations of a training row's match it, to allow for rounding.
 MATCH_TOLERANCE = 0.06
@@ -25,11 +26,11 @@ UNUSED = len(splits.SPLITS)  # the split of the windows that a backtest keeps fr
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     task: Task
-    samples: Samples
+    samples: WindowSet
     split: Int[np.ndarray, " samples"]
     split_starts: splits.SplitStarts
 
-    def __getitem__(self, name: str) -> Samples:
+    def __getitem__(self, name: str) -> WindowSet:
         if name == "all":
             return (
                 self.samples
@@ -41,7 +42,7 @@ class Dataset:
             raise InputError(f"the split is {name!r}, not one of {valid_names}")
         return self.samples[self.split == splits.SPLITS.index(name)]
 
-    def select_validation_samples(self) -> Samples:
+    def select_validation_samples(self) -> WindowSet:
         """What training validates on: the validation split, or a random part of a huge one."""
         samples = self["val"]
         fraction = MAX_VALIDATION_TARGET_COUNT / max(1, samples.count_rows("queries").sum())
@@ -50,7 +51,7 @@ class Dataset:
         count = math.ceil(fraction * len(samples))
         return samples[np.sort(np.random.default_rng(0).choice(len(samples), count, False))]
 
-    def get_query_indices(self, part: Samples) -> Int[np.ndarray, " queries"]:
+    def get_query_indices(self, part: WindowSet) -> Int[np.ndarray, " queries"]:
         """The indices of `part`'s queries among all queries: an export's `query` column."""
         offsets, index = compute_offsets(self.samples.count_rows("queries")), part.windows["index"]
         return expand_ranges(offsets[index], offsets[index + 1])[0]
@@ -88,7 +89,7 @@ class Dataset:
 
 
 def find_trained_windows(
-    samples: Samples, task: Task, match_rows: RowMatcher, is_refit: bool = False
+    samples: WindowSet, task: Task, match_rows: RowMatcher, is_refit: bool = False
 ) -> Bool[np.ndarray, " samples"]:
     """The windows with a target at or before their record's last training target."""
     last_time = match_rows(samples.table)

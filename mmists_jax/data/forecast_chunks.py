@@ -6,27 +6,27 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmists_jax.data import chunks
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.histories import Queries
-from mmists_jax.data.ragged import compute_offsets, find_run_starts
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
+from mmists_jax.runtime import chunks
+from mmists_jax.runtime.ragged import compute_offsets, find_run_starts
 
 T = TypeVar("T", Queries, Forecasts)
 
 
-def split_by_queries(samples: Samples) -> list[Samples]:
+def split_by_queries(samples: WindowSet) -> list[WindowSet]:
     """Consecutive parts, each with about a chunk of queries."""
     first_query = compute_offsets(samples.count_rows("queries"))[:-1]
     edges = find_run_starts(first_query // chunks.CHUNK_ROW_COUNT)[1:]
     return [dataclasses.replace(samples, windows=x) for x in np.split(samples.windows, edges)]
 
 
-def gather_all_queries(samples: Samples) -> Queries:
-    return _join_parts(samples, Samples.gather_queries)
+def gather_all_queries(samples: WindowSet) -> Queries:
+    return _join_parts(samples, WindowSet.gather_queries)
 
 
-def compute_in_chunks(samples: Samples, compute: Callable[[Samples], Forecasts]) -> Forecasts:
+def compute_in_chunks(samples: WindowSet, compute: Callable[[WindowSet], Forecasts]) -> Forecasts:
     """`compute(samples)`, whose temporaries take about a kilobyte for each query."""
     return _join_parts(samples, compute)
 
@@ -38,8 +38,8 @@ def map_forecasts(function: Callable[[Forecasts], Any], forecasts: Forecasts) ->
     )
 
 
-def _join_parts(samples: Samples, compute: Callable[[Samples], T]) -> T:
-    parts: list[Samples] = split_by_queries(samples)
+def _join_parts(samples: WindowSet, compute: Callable[[WindowSet], T]) -> T:
+    parts: list[WindowSet] = split_by_queries(samples)
     if len(parts) == 1:
         return compute(samples)
     latest: list[T] = []

@@ -6,19 +6,19 @@ import functools
 import numpy as np
 from jaxtyping import Float, Int
 
-from mmists_jax.data.arrays import (
+from mmists_jax.runtime.arrays import (
     AnyArray,
     argsort_indices,
     count_indices,
     get_namespace,
     reduce_runs,
 )
-from mmists_jax.data.ragged import compute_offsets
+from mmists_jax.runtime.ragged import compute_offsets
 
 CellFloats = Float[AnyArray, "samples variables"]  # one value for each variable of each sample
 
 
-def squash_values(x: Float[AnyArray, "*shape"]) -> Float[AnyArray, "*shape"]:
+def compute_asinh(x: Float[AnyArray, "*shape"]) -> Float[AnyArray, "*shape"]:
     """asinh, from operations that NumPy vectorises."""
     xp = get_namespace(x)
     return xp.asarray(xp.copysign(xp.log(abs(x) + xp.sqrt(x * x + 1)), x))
@@ -87,7 +87,7 @@ class Histories:
         """Of standardised values. Of two middle values, the one nearer to 0."""
         xp = get_namespace(values)
         # Squashed values lie within 50 of zero, so one sort orders the values of every cell.
-        ordered = values[xp.argsort(100.0 * self.cell + squash_values(values.astype(np.float64)))]
+        ordered = values[xp.argsort(100.0 * self.cell + compute_asinh(values.astype(np.float64)))]
         low, high = (self._select_values(ordered, n // 2) for n in (self.counts - 1, self.counts))
         return xp.where(abs(low) < abs(high), low, high)
 

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float
 
 from mmists_jax.data.origins import build_window_calendar, compute_horizon_ends
 from mmists_jax.data.overlap import Digests, find_last_known_times
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.errors import format_names
 
@@ -19,7 +19,7 @@ MAX_GAP_IN_HORIZONS = 3
 WindowMask = Bool[np.ndarray, " samples"]
 
 
-def warn_of_missing_inputs(samples: Samples, task: Task, is_default_origin: bool) -> None:
+def warn_of_missing_inputs(samples: WindowSet, task: Task, is_default_origin: bool) -> None:
     """Counts the windows that lack a history, recent observations, known-future rows or notes."""
     has_history = _mark_measured_histories(samples)
     _warn(samples, ~has_history, "have no history before the origin, and get typical values")
@@ -44,7 +44,7 @@ def warn_of_missing_inputs(samples: Samples, task: Task, is_default_origin: bool
 
 
 def warn_of_trained_targets(
-    samples: Samples, task: Task, digests: Digests | None, refit_end_time: float | None
+    samples: WindowSet, task: Task, digests: Digests | None, refit_end_time: float | None
 ) -> None:
     """Counts the windows that ask for targets which the model was trained on.
 
@@ -73,7 +73,7 @@ def warn_of_trained_targets(
     )
 
 
-def _warn(samples: Samples, is_selected: WindowMask, problem: str) -> None:
+def _warn(samples: WindowSet, is_selected: WindowMask, problem: str) -> None:
     if not is_selected.any():
         return
     record = samples.windows["record"]
@@ -87,7 +87,7 @@ def _warn(samples: Samples, is_selected: WindowMask, problem: str) -> None:
     log.warning(f"{subject} {problem}{suffix}.")
 
 
-def _mark_measured_histories(samples: Samples) -> WindowMask:
+def _mark_measured_histories(samples: WindowSet) -> WindowMask:
     """The windows whose history has a row that is not of a known-future variable."""
     table = samples.table
     start, stop = samples.windows["history"].T
@@ -97,19 +97,19 @@ def _mark_measured_histories(samples: Samples) -> WindowMask:
     return has_rows
 
 
-def _find_last_measurements(samples: Samples) -> Float[np.ndarray, " samples"]:
+def _find_last_measurements(samples: WindowSet) -> Float[np.ndarray, " samples"]:
     windows = samples.windows
     origin = windows["origin"]
     end = np.where(windows["just_after"], np.nextafter(origin, np.inf), origin)
     return samples.table.measurements.find_previous_times(windows["record"], end)
 
 
-def _mark_stale_histories(samples: Samples, task: Task) -> WindowMask:
+def _mark_stale_histories(samples: WindowSet, task: Task) -> WindowMask:
     gap = samples.windows["origin"] - _find_last_measurements(samples)
     return gap > MAX_GAP_IN_HORIZONS * task.horizon
 
 
-def _mark_ended_records(samples: Samples, task: Task) -> WindowMask:
+def _mark_ended_records(samples: WindowSet, task: Task) -> WindowMask:
     """The windows whose id's last measurement is long before the table's last."""
     table = samples.table
     _, last = table.get_time_range(table.measurements)
@@ -121,21 +121,21 @@ def _mark_ended_records(samples: Samples, task: Task) -> WindowMask:
     return has_ended[samples.windows["record"]]
 
 
-def _mark_missing_plans(samples: Samples, task: Task, position: int) -> WindowMask:
+def _mark_missing_plans(samples: WindowSet, task: Task, position: int) -> WindowMask:
     """The windows whose rows of that known-future variable end before the origin.
 
     A gap between its rows is valid, unless no window at all has a row within its horizon.
     """
-    plans = samples.table.plans
+    plans = samples.table.known_future_rows
     windows = samples.windows
-    series = samples.table.get_plan_series(windows["record"], position)
+    series = samples.table.get_known_future_series(windows["record"], position)
     start = plans.locate_rows(series, windows["origin"], windows["just_after"])
     ends = compute_horizon_ends(build_window_calendar(samples), task)
     is_empty = start == plans.locate_rows(series, ends)
     return is_empty if is_empty.all() else start == plans.locate_rows(series, np.inf)
 
 
-def _warn_of_later_notes(samples: Samples) -> None:
+def _warn_of_later_notes(samples: WindowSet) -> None:
     windows = samples.windows
     stop = samples.table.notes.locate_rows(windows["record"], np.inf)
     if note_count := (stop - windows["notes"][:, 1]).sum():

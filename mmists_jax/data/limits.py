@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from mmists_jax.data import chunks
-from mmists_jax.data.ragged import RowFloats, RowIndices
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.errors import InputError
+from mmists_jax.runtime import chunks
+from mmists_jax.runtime.ragged import RowFloats, RowIndices
 
 MAX_VARIABLES = 2_000
 MAX_WINDOWS = 20_000_000
@@ -46,7 +46,7 @@ def check_unsorted_targets(record: RowIndices, time: RowFloats, stride: float) -
     check_window_count(len(chunks.find_runs(keys)) - 1 - 2 * record_count)
 
 
-def check_samples(samples: Samples) -> None:
+def check_samples(samples: WindowSet) -> None:
     check_variable_count(len(samples.table.variables))
     check_window_count(len(samples))
     rows = samples.count_rows("history") + samples.count_rows("queries")

@@ -9,8 +9,8 @@ import pandas as pd
 from jaxtyping import Float
 
 from mmists_jax.data.durations import SECONDS, Duration
-from mmists_jax.data.ragged import RowFloats, RowIndices, RowMask
 from mmists_jax.data.table import Events, Table
+from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask
 
 Zones = Sequence[datetime.tzinfo] | None
 DAY = SECONDS["d"]

@@ -8,15 +8,15 @@ from jaxtyping import Bool, Float
 
 from mmists_jax.data.durations import Duration
 from mmists_jax.data.local_time import DAY, CausalCalendar
-from mmists_jax.data.ragged import RowFloats, RowIndices, RowMask
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Table
 from mmists_jax.data.task import Task
+from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask
 
 MICROSECOND = 1e-6
 
 
-def build_window_calendar(samples: Samples) -> CausalCalendar:
+def build_window_calendar(samples: WindowSet) -> CausalCalendar:
     """The calendar of each window, as of its origin."""
     windows = samples.windows
     return CausalCalendar(
@@ -42,12 +42,12 @@ def compute_offset(time: RowFloats, task: Task) -> RowFloats:
     return 2.0 ** np.ceil(np.log2(np.maximum(1e-9 * task.horizon, 8 * np.spacing(abs(time)))))
 
 
-def compute_window_offsets(samples: Samples, task: Task) -> Float[np.ndarray, " samples"]:
+def compute_window_offsets(samples: WindowSet, task: Task) -> Float[np.ndarray, " samples"]:
     """How much later than its time each origin is written; 0 unless it is `just_after`."""
     return compute_offset(samples.windows["origin"], task) * samples.windows["just_after"]
 
 
-def encode_origins(samples: Samples, task: Task) -> Float[np.ndarray, " samples"]:
+def encode_origins(samples: WindowSet, task: Task) -> Float[np.ndarray, " samples"]:
     """Each window's origin as a single time. `decode_origins` is the inverse."""
     return samples.windows["origin"] + compute_window_offsets(samples, task)
 

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int, UInt64
 
-from mmists_jax.data import chunks
-from mmists_jax.data.ragged import RowIndices, RowMask, expand_ranges, find_run_starts
-from mmists_jax.data.sorting import group_rows
-from mmists_jax.data.spill import allocate_array
 from mmists_jax.data.table import Events, Observations, Table
+from mmists_jax.runtime import chunks
+from mmists_jax.runtime.ragged import RowIndices, RowMask, expand_ranges, find_run_starts
+from mmists_jax.runtime.sorting import group_rows
+from mmists_jax.runtime.spill import allocate_array
 
 # The first length is the default. The others apply to records with fewer rows.
 BLOCK_LENGTHS = (8, 4, 2)

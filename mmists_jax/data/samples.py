@@ -1,4 +1,4 @@
-"""Samples: windows onto a table, whose rows are gathered only when a batch needs them."""
+"""Windows onto a table, whose rows are gathered only when a batch needs them."""
 
 import dataclasses
 import functools
@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mmists_jax.data import chunks
 from mmists_jax.data.histories import Histories, Queries, count_cells
-from mmists_jax.data.ragged import expand_ranges
 from mmists_jax.data.table import Observations, Table
+from mmists_jax.runtime import chunks
+from mmists_jax.runtime.ragged import expand_ranges
 
 NO_TOKENS = -1
 
@@ -25,7 +25,7 @@ WINDOW = np.dtype(
         ("notes", "i8", 2),
         ("queries", "i8", 2),
         ("index", "i8"),  # in the token store
-        ("prior_row", "i8"),  # of the first query, in `Samples.prior`
+        ("prior_row", "i8"),  # of the first query, in `WindowSet.prior`
     ]
 )
 
@@ -43,69 +43,77 @@ class PriorForecasts(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Samples:
+class WindowSet:
+    """Windows of one table. Each is one sample: an id's history before an origin, and its queries.
+
+    Attributes:
+        target_rows: The rows that may be asked for, with NaN values where the truth is unknown.
+        windows: An array of WINDOW, whose row ranges refer to `table` and `target_rows`.
+        prior: The prior's forecasts of the queries, once they have been attached.
+    """
+
     table: Table
-    future: Observations  # the rows that may be asked for
-    windows: np.ndarray  # of WINDOW
+    target_rows: Observations
+    windows: np.ndarray
     prior: PriorForecasts | None = None
 
     @staticmethod
     def cut_windows(
         table: Table,
-        future: Observations,
+        target_rows: Observations,
         record: Int[np.ndarray, " samples"],
         origin: Float[np.ndarray, " samples"],
         just_after: Bool[np.ndarray, " samples"] | bool,
         history: Float[np.ndarray, " samples"] | float,
         horizon: Float[np.ndarray, " samples"] | float,
-    ) -> "Samples":
+    ) -> "WindowSet":
         windows = np.zeros(len(record), WINDOW)
         windows["record"], windows["origin"], windows["just_after"] = record, origin, just_after
         windows["index"] = np.arange(len(record))
         for name, events, bounds in [
             ("history", table.observations, (origin - history, origin)),
             ("notes", table.notes, (origin - history, origin)),
-            ("queries", future, (origin, origin + horizon)),
+            ("queries", target_rows, (origin, origin + horizon)),
         ]:
             for side, bound in enumerate(bounds):
                 windows[name][:, side] = events.locate_rows(record, bound, just_after)
-        return Samples(table, future, windows)
+        return WindowSet(table, target_rows, windows)
 
     @staticmethod
-    def build_empty(variables: tuple[str, ...]) -> "Samples":
+    def build_empty(variables: tuple[str, ...]) -> "WindowSet":
         rows = Observations(np.empty(0, int), np.empty(0), np.empty(0, int), np.empty(0))
-        return Samples(Table((), variables, rows), rows, np.empty(0, WINDOW))
+        return WindowSet(Table((), variables, rows), rows, np.empty(0, WINDOW))
 
     def __len__(self) -> int:
         return len(self.windows)
 
-    def __getitem__(self, which: np.ndarray | slice) -> "Samples":
+    def __getitem__(self, which: np.ndarray | slice) -> "WindowSet":
         return dataclasses.replace(self, windows=chunks.take_rows(self.windows, which))
 
     def count_rows(self, part: str) -> Int[np.ndarray, " samples"]:
         """The number of rows in each sample's "history", "notes" or "queries"."""
         return self.windows[part][:, 1] - self.windows[part][:, 0]
 
-    def iterate_chunks(self, rows: int = 1_000_000) -> Iterator["Samples"]:
+    def iterate_chunks(self, rows: int = 1_000_000) -> Iterator["WindowSet"]:
         """Consecutive parts of about that many rows, to bound memory."""
         size = self.count_rows("history") + self.count_rows("queries") + len(self.table.variables)
         edges = np.flatnonzero(np.diff(np.cumsum(size) // rows)) + 1
         for windows in np.split(self.windows, edges):
             yield dataclasses.replace(self, windows=windows)
 
-    def select_subsample(self, row_count: int) -> "Samples":
+    def select_subsample(self, row_count: int) -> "WindowSet":
         """Evenly spaced samples, with at least about `row_count` rows in all."""
         total_row_count = int(self.count_rows("history").sum() + self.count_rows("queries").sum())
         return self[:: max(1, total_row_count // row_count)]
 
-    def select_variable(self, variable: int) -> "Samples":
+    def select_variable(self, variable: int) -> "WindowSet":
         """The same windows, with only that variable's queries."""
         rows = chunks.find_rows(
-            chunks.map_chunks(lambda own: own == variable, self.future.variable)
+            chunks.map_chunks(lambda own: own == variable, self.target_rows.variable)
         )
         windows = chunks.copy_column(self.windows)
         windows["queries"] = np.searchsorted(rows, windows["queries"])
-        return Samples(self.table, self.future.select_rows(rows), windows)
+        return WindowSet(self.table, self.target_rows.select_rows(rows), windows)
 
     def count_observations(self) -> Int[np.ndarray, "samples variables"]:
         rows, sample = expand_ranges(*self.windows["history"].T)
@@ -121,19 +129,19 @@ class Samples:
     def get_first_target_times(self) -> Float[np.ndarray, " samples"]:
         """Infinite for a window with no target."""
         first, has_target = np.full(len(self), np.inf), self.count_rows("queries") > 0
-        first[has_target] = self.future.time[self.windows["queries"][has_target, 0]]
+        first[has_target] = self.target_rows.time[self.windows["queries"][has_target, 0]]
         return first
 
     def locate_queries(self) -> Int[np.ndarray, " queries"]:
-        """Each query's row of `future`."""
+        """Each query's row of `target_rows`."""
         return expand_ranges(*self.windows["queries"].T)[0]
 
     def gather_queries(self) -> Queries:
         rows, sample = expand_ranges(*self.windows["queries"].T)
-        time = self.future.time[rows] - self.windows["origin"][sample]
-        variable, units = self.future.variable[rows], self.table.score_units
+        time = self.target_rows.time[rows] - self.windows["origin"][sample]
+        variable, units = self.target_rows.variable[rows], self.table.score_units
         unit = None if units is None else units[self.windows["record"][sample], variable]
-        return Queries(sample, variable, time, self.future.value[rows], unit)
+        return Queries(sample, variable, time, self.target_rows.value[rows], unit)
 
     def gather_prior_forecasts(self, with_hidden: bool = False) -> PriorForecasts:
         """The hidden states are large, so by default they have no columns."""

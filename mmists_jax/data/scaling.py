@@ -7,12 +7,12 @@ import numpy as np
 import pydantic
 from jaxtyping import Float, Int
 
-from mmists_jax.data import chunks
-from mmists_jax.data.arrays import AnyArray, take_entries
-from mmists_jax.data.ragged import RowFloats, RowMask
-from mmists_jax.data.samples import Samples
-from mmists_jax.data.sorting import group_rows
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Observations
+from mmists_jax.runtime import chunks
+from mmists_jax.runtime.arrays import AnyArray, take_entries
+from mmists_jax.runtime.ragged import RowFloats, RowMask
+from mmists_jax.runtime.sorting import group_rows
 
 Vector = Annotated[
     np.ndarray,
@@ -110,7 +110,9 @@ def compute_standard_unit(
     return np.where(unit > 0, unit, 1.0)
 
 
-def compute_pace(train: Samples, scaling: Scaling) -> Float[np.ndarray, " variables"]:
+def compute_resolution_factors(
+    train: WindowSet, scaling: Scaling
+) -> Float[np.ndarray, " variables"]:
     """The resolution, as a fraction of its spread, at which each variable is modelled.
 
     A share price or a running total differs far more between windows than within one.

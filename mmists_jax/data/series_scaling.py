@@ -6,10 +6,10 @@ import numpy as np
 import pydantic
 from jaxtyping import Float, Int
 
-from mmists_jax.data.arrays import AnyArray, get_namespace
 from mmists_jax.data.histories import CellFloats, Histories
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.scaling import MAX_FIT_ROW_COUNT, Scaling, Vector
+from mmists_jax.runtime.arrays import AnyArray, get_namespace
 
 # A series' scale is this many mean absolute deviations.
 SCALE_FACTOR = 3
@@ -54,7 +54,7 @@ class SeriesScaling(pydantic.BaseModel, frozen=True):
     typical_scale: Vector
 
     @staticmethod
-    def fit(train: Samples, scaling: Scaling) -> "SeriesScaling":
+    def fit(train: WindowSet, scaling: Scaling) -> "SeriesScaling":
         samples = train.select_subsample(MAX_FIT_ROW_COUNT)
         history, queries = samples.gather_histories(), samples.gather_queries()
         median, deviations = _compute_medians_and_deviations(history, scaling)

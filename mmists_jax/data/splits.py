@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from mmists_jax.data import chunks
-from mmists_jax.data.ragged import RowFloats, RowIndices, RowMask, compute_offsets
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Events, Table
+from mmists_jax.runtime import chunks
+from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask, compute_offsets
 
 SPLITS = ("train", "val", "test")
 CUMULATIVE_FRACTIONS = (0.6, 0.8)
@@ -26,7 +26,7 @@ def assign_record_splits(split: Int[np.ndarray, " records"]) -> SplitStarts:
     return np.where(split[:, None] > np.arange(2), -np.inf, np.inf)
 
 
-def split_by_protocol(samples: Samples) -> SplitStarts:
+def split_by_protocol(samples: WindowSet) -> SplitStarts:
     """The benchmarks' 6:2:2 split of records, which scikit-learn gives with seed 42."""
     records = len(samples.table.ids)
     seen = int(0.8 * records)
@@ -37,7 +37,7 @@ def split_by_protocol(samples: Samples) -> SplitStarts:
     return assign_record_splits(split)
 
 
-def split_by_window_order(samples: Samples) -> SplitStarts:
+def split_by_window_order(samples: WindowSet) -> SplitStarts:
     """Each record's windows, 6:2:2 in order of time."""
     counts = np.bincount(samples.windows["record"], minlength=len(samples.table.ids))
     position = (counts[:, None] * np.array(CUMULATIVE_FRACTIONS)).astype(int)

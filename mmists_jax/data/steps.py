@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from mmists_jax.data.local_time import Calendar
-from mmists_jax.data.ragged import RowFloats, RowIndices, RowMask
 from mmists_jax.data.splits import SplitStarts, get_split_bounds
 from mmists_jax.data.table import Observations, Table
 from mmists_jax.data.window_lengths import WindowLengths
+from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask
 
 # The fractional parts of its multiples are evenly distributed for any count.
 GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -30,9 +30,9 @@ class StepGrid:
 
     @classmethod
     def fit(
-        cls, table: Table, future: Observations, starts: SplitStarts, lengths: WindowLengths
+        cls, table: Table, target_rows: Observations, starts: SplitStarts, lengths: WindowLengths
     ) -> Self:
-        """Anchors the steps of every record and split. `future` are the target rows."""
+        """Anchors the steps of every record and split."""
         first, _ = table.get_time_range()
         bounds = get_split_bounds(starts)
         # A stated stride counts from the start of each split, which fixes the origins' phase.
@@ -44,7 +44,7 @@ class StepGrid:
         else:
             anchors = np.maximum(bounds, first[:, None])
         # Times such as 0.3 are not exact, and rounding must not move them across a step boundary.
-        magnitude = max(abs(future.time.min()), abs(future.time.max()))
+        magnitude = max(abs(target_rows.time.min()), abs(target_rows.time.max()))
         tolerance = 1e-9 * lengths.stride.length + 4 * np.spacing(magnitude)
         return cls(table, lengths, first, bounds, anchors, tolerance)
 

@@ -12,10 +12,10 @@ import pandas as pd
 import pydantic
 from jaxtyping import Bool, Float, Int, Shaped
 
-from mmists_jax.data import chunks
-from mmists_jax.data.ragged import RowFloats, RowIndices, RowMask, find_run_starts
-from mmists_jax.data.sorting import build_search_keys, iterate_partitions, sort_rows
 from mmists_jax.errors import InputError, format_names
+from mmists_jax.runtime import chunks
+from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask, find_run_starts
+from mmists_jax.runtime.sorting import build_search_keys, iterate_partitions, sort_rows
 
 Clock = Literal["number", "naive", "zoned"]
 """The type of a time: a plain number, or seconds since 1970 of dates without or with a zone."""
@@ -180,21 +180,21 @@ class Table:
         return np.isin(np.arange(len(self.variables)), get_variable_indices(names, self.variables))
 
     @functools.cached_property
-    def plans(self) -> Observations:
-        """Rows of known-future variables. A row's `record` is from `get_plan_series`."""
+    def known_future_rows(self) -> Observations:
+        """Rows of known-future variables. A row's `record` is from `get_known_future_series`."""
         position = np.full(len(self.variables), -1)
         planned = get_variable_indices(self.known_future, self.variables)
         position[planned] = np.arange(len(planned))
         rows = self.observations.select_variables(position >= 0)
         series = chunks.map_chunks(
-            lambda record, variable: self.get_plan_series(record, position[variable]),
+            lambda record, variable: self.get_known_future_series(record, position[variable]),
             rows.record,
             rows.variable,
         )
         return Observations(*sort_rows(series, rows.time, rows.variable, rows.value))
 
-    def get_plan_series(self, record: RowIndices, position: RowIndices | int) -> RowIndices:
-        """The key in `plans` of each record's variable at `position` of `known_future`."""
+    def get_known_future_series(self, record: RowIndices, position: RowIndices | int) -> RowIndices:
+        """The key in `known_future_rows` of each record's variable at `position` of `known_future`."""
         return record.astype(np.int64) * len(self.known_future) + position
 
     def select_records(self, kept: Bool[np.ndarray, " records"]) -> "Table":

@@ -1,5 +1,7 @@
 """All that a trained model knows about its data. It holds no ids, rows or notes."""
 
+from typing import Annotated
+
 import pydantic
 
 from mmists_jax.data.bounds import Bounds
@@ -13,17 +15,26 @@ CALENDAR_PERIOD_DAYS = (1.0, 7.0, 365.2425)
 
 
 class Task(pydantic.BaseModel, frozen=True):
-    """The variables, window lengths and fitted statistics that a run stores in run.json."""
+    """The variables, window lengths and fitted statistics that a run stores in run.json.
+
+    A field's alias is its stored key.
+    """
+
+    model_config = pydantic.ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     variables: tuple[str, ...]
     targets: tuple[str, ...]
     known_future: tuple[str, ...] = ()
-    held_variables: tuple[str, ...] = ()  # known-future ones whose rows are levels, never events
+    # The known-future variables whose rows are levels, and never events.
+    piecewise_constant_variables: Annotated[
+        tuple[str, ...], pydantic.Field(alias="held_variables")
+    ] = ()
     units: dict[str, str]
     statics: tuple[Static, ...]
     scaling: Scaling
     score_unit: Vector  # errors are divided by this, unless the table has its own `score_units`
-    pace: Vector  # 1, or less for a variable that barely moves within a window
+    # 1, or less for a variable that barely moves within a window.
+    resolution_factor: Annotated[Vector, pydantic.Field(alias="pace")]
     unscored_variables: tuple[str, ...] = ()  # training gave them no scale
     has_ids: bool
     series_scaling: SeriesScaling | None = None  # these two are None in run format 1

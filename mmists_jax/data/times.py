@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mmists_jax.data.local_time import iterate_zone_rows, to_timestamps
-from mmists_jax.data.ragged import RowFloats
 from mmists_jax.data.table import Clock
 from mmists_jax.errors import InputError
+from mmists_jax.runtime.ragged import RowFloats
 
 CLOCKS = {"number": "plain numbers", "naive": "dates without a zone", "zoned": "dates with a zone"}
 

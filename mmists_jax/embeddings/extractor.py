@@ -4,14 +4,14 @@ import pkgutil
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.spec import Spec
 from mmists_jax.embeddings.store import Texts, TokenStore
 
 
 @runtime_checkable
 class Extractor(Protocol):
-    def extract_tokens(self, inputs: Samples | Texts, directory: Path) -> TokenStore:
+    def extract_tokens(self, inputs: WindowSet | Texts, directory: Path) -> TokenStore:
         """Completes the store in `directory`. A complete one needs no torch."""
 
     def decode_notes(self, notes: list[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmists_jax.config import Config
 from mmists_jax.data.dataset import Dataset
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.extractor import Extractor, load_extractor
 from mmists_jax.embeddings.readers import MllmStores, StoredNotes, StoredTokens
 from mmists_jax.embeddings.release import Release
@@ -36,7 +36,7 @@ MODE_DESCRIPTIONS = {
 
 
 def open_stores(
-    spec: Spec, samples: Samples, config: Config, root: Path | None, extractor: Extractor | None
+    spec: Spec, samples: WindowSet, config: Config, root: Path | None, extractor: Extractor | None
 ) -> MllmStores:
     """Opens the store of a complete data set. Without an `extractor`, it must exist already."""
     inputs: Any = spec.select_inputs(samples)

@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Float
 
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.extractor import Extractor
 from mmists_jax.embeddings.release import Release
 from mmists_jax.embeddings.store import Texts, TokenStore
@@ -20,7 +20,9 @@ from mmists_jax.embeddings.store import Texts, TokenStore
 class TokenReader(Protocol):
     """Supplies the tokens of windows, for the fusion."""
 
-    def open_tokens(self, samples: Samples) -> AbstractContextManager[tuple[Samples, TokenStore]]:
+    def open_tokens(
+        self, samples: WindowSet
+    ) -> AbstractContextManager[tuple[WindowSet, TokenStore]]:
         """Yields `samples`, with their indices in a store, and that store."""
 
 
@@ -38,7 +40,9 @@ class StoredTokens:
 
     store: TokenStore
 
-    def open_tokens(self, samples: Samples) -> AbstractContextManager[tuple[Samples, TokenStore]]:
+    def open_tokens(
+        self, samples: WindowSet
+    ) -> AbstractContextManager[tuple[WindowSet, TokenStore]]:
         return nullcontext((samples, self.store))
 
 
@@ -60,7 +64,7 @@ class ExtractedTokens:
     extractor: Extractor
 
     @contextmanager
-    def open_tokens(self, samples: Samples) -> Iterator[tuple[Samples, TokenStore]]:
+    def open_tokens(self, samples: WindowSet) -> Iterator[tuple[WindowSet, TokenStore]]:
         indexed = dataclasses.replace(samples, windows=samples.windows.copy())
         indexed.windows["index"] = np.arange(len(samples))
         with _extract_temporary_store(self.extractor, indexed) as store:
@@ -111,7 +115,9 @@ class MllmStores(MllmReaders):
 
 
 @contextmanager
-def _extract_temporary_store(extractor: Extractor, inputs: Samples | Texts) -> Iterator[TokenStore]:
+def _extract_temporary_store(
+    extractor: Extractor, inputs: WindowSet | Texts
+) -> Iterator[TokenStore]:
     with (
         tempfile.TemporaryDirectory(prefix="mmists-") as directory,
         closing(extractor.extract_tokens(inputs, Path(directory))) as store,

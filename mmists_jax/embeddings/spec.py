@@ -9,12 +9,12 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from mmists_jax.config import Config, EmbedConfig, MllmMode
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.embeddings import image, prompt
 from mmists_jax.embeddings.release import Release, compute_directory_digest
 from mmists_jax.embeddings.store import Texts
-from mmists_jax.filesystem import get_cache_directory
+from mmists_jax.runtime.filesystem import get_cache_directory
 
 # Increment this when the image, or the wording of notes or statistics, changes.
 SPEC_VERSION = 1
@@ -63,10 +63,10 @@ class EmbeddingSpec:
             return 0
         return image.compute_canvas_side(len(self.task.variables), self.config.image_size)
 
-    def select_inputs(self, samples: Samples) -> Samples:
+    def select_inputs(self, samples: WindowSet) -> WindowSet:
         return samples
 
-    def build_sample_input(self, samples: Samples, index: int) -> SampleInput:
+    def build_sample_input(self, samples: WindowSet, index: int) -> SampleInput:
         config, task = self.config, self.task
         history = samples[index : index + 1].gather_histories()
         notes = samples.gather_notes(index) if config.note_tokens else []
@@ -76,7 +76,7 @@ class EmbeddingSpec:
         note_ages = [age for age, _ in notes]
         return SampleInput(pixels, prompt.format_note_lines(notes, task), note_ages, statistics)
 
-    def compute_fingerprint(self, samples: Samples) -> str:
+    def compute_fingerprint(self, samples: WindowSet) -> str:
         fields = dataclasses.asdict(self.config).items()
         settings = dict(field for field in fields if field not in LATER_SETTINGS.items())
         settings = {name: settings[name] for name in settings if name not in NOTE_SETTINGS}
@@ -87,7 +87,7 @@ class EmbeddingSpec:
         parts = SPEC_VERSION, settings, self.fixed_text, statistics, samples.digest
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def get_store_directory(self, samples: Samples, root: Path | None) -> Path:
+    def get_store_directory(self, samples: WindowSet, root: Path | None) -> Path:
         return _get_store_directory(self.compute_fingerprint(samples), root)
 
 
@@ -102,7 +102,7 @@ class NoteSpec:
     fixed_text: ClassVar[str] = ""
     image_side: ClassVar[int] = 0
 
-    def select_inputs(self, samples: Samples) -> Texts:
+    def select_inputs(self, samples: WindowSet) -> Texts:
         return np.unique(samples.table.notes.text)
 
     def build_sample_input(self, texts: Texts, index: int) -> str:

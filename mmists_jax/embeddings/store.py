@@ -12,11 +12,11 @@ import numpy as np
 import pydantic
 from jaxtyping import Float, Int, Shaped
 
-from mmists_jax.data.arrays import AnyArray
-from mmists_jax.data.ragged import compute_offsets
 from mmists_jax.embeddings.release import Release
 from mmists_jax.errors import InputError
-from mmists_jax.filesystem import restrict_to_owner, write_text
+from mmists_jax.runtime.arrays import AnyArray
+from mmists_jax.runtime.filesystem import restrict_to_owner, write_text
+from mmists_jax.runtime.ragged import compute_offsets
 
 FORMAT_VERSION = 1
 OFFSET = np.dtype("<i8")

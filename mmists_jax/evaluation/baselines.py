@@ -6,15 +6,15 @@ import numpy as np
 import pydantic
 from jaxtyping import Float
 
-from mmists_jax.data import chunks
 from mmists_jax.data.forecast_chunks import gather_all_queries, split_by_queries
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.naive import compute_naive_forecasts
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.scaling import MAX_FIT_ROW_COUNT
-from mmists_jax.data.sorting import sort_rows
 from mmists_jax.data.table import Observations
 from mmists_jax.data.task import Task
 from mmists_jax.evaluation.metrics import compute_error_metrics
-from mmists_jax.features.naive import compute_naive_forecasts
+from mmists_jax.runtime import chunks
+from mmists_jax.runtime.sorting import sort_rows
 
 # The candidate time constants of exponential smoothing, in the variable's typical gaps.
 SMOOTHING_GAP_COUNTS = 2.0 ** np.arange(-2, 8)
@@ -27,7 +27,7 @@ class BaselineParameters(pydantic.BaseModel, frozen=True):
     period: tuple[float, ...]  # empty without a calendar
 
     @staticmethod
-    def fit(validation: Samples, task: Task) -> "BaselineParameters":
+    def fit(validation: WindowSet, task: Task) -> "BaselineParameters":
         samples = validation.select_subsample(MAX_FIT_ROW_COUNT)
         queries, variable_count = samples.gather_queries(), len(task.variables)
 
@@ -50,7 +50,7 @@ class BaselineParameters(pydantic.BaseModel, frozen=True):
 
 
 def score_baselines(
-    samples: Samples, task: Task, parameters: BaselineParameters | None = None
+    samples: WindowSet, task: Task, parameters: BaselineParameters | None = None
 ) -> dict[str, dict[str, Any]]:
     """A baseline with nothing to go on gives the last value, or else the train mean."""
     queries, parts = gather_all_queries(samples), split_by_queries(samples)
@@ -76,11 +76,11 @@ def score_baselines(
 
 
 def _smooth_histories(
-    samples: Samples, time_constants: Float[np.ndarray, "variables candidates"]
+    samples: WindowSet, time_constants: Float[np.ndarray, "variables candidates"]
 ) -> Float[np.ndarray, "queries candidates"]:
     """Exponential smoothing for irregular times: a mean whose weights decay with age."""
 
-    def smooth_chunk(chunk: Samples) -> np.ndarray:
+    def smooth_chunk(chunk: WindowSet) -> np.ndarray:
         history, queries = chunk.gather_histories(), chunk.gather_queries()
         age = history.get_last_values(history.time).ravel()[history.cell] - history.time
         levels = []
@@ -94,7 +94,7 @@ def _smooth_histories(
 
 
 def _repeat_seasons(
-    samples: Samples, periods: Float[np.ndarray, "variables candidates"]
+    samples: WindowSet, periods: Float[np.ndarray, "variables candidates"]
 ) -> Float[np.ndarray, "queries candidates"]:
     """The value nearest to whole periods before each query, even if older than the history."""
     table, variable_count = samples.table, len(periods)
@@ -111,7 +111,7 @@ def _repeat_seasons(
 
 
 def _find_seasonal_values(
-    samples: Samples, rows: Observations, periods: Float[np.ndarray, "variables candidates"]
+    samples: WindowSet, rows: Observations, periods: Float[np.ndarray, "variables candidates"]
 ) -> Float[np.ndarray, "queries candidates"]:
     """In `rows`, each variable of each record is a record of its own."""
     queries = samples.gather_queries()

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-from mmists_jax.data import chunks
 from mmists_jax.data.forecast_chunks import map_forecasts
 from mmists_jax.data.forecasts import Forecasts, format_quantile_column
 from mmists_jax.data.histories import Queries
@@ -17,9 +16,10 @@ from mmists_jax.data.levels import (
     compute_pinball_loss,
     get_midpoint_levels,
 )
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.evaluation.bootstrap import MIN_RECORD_COUNT, estimate_paired_difference
+from mmists_jax.runtime import chunks
 
 # In the mean skill, a variable's ratio is clipped to this factor either way.
 MAX_SKILL_FACTOR = 100
@@ -86,15 +86,15 @@ def compute_error_metrics(
     return overall | {"per_variable": per_variable}
 
 
-def get_owners(samples: Samples) -> Shaped[np.ndarray, " samples"]:
+def get_group_keys(samples: WindowSet) -> Shaped[np.ndarray, " samples"]:
     """Each window's record, or its group, as a patient's stays are not independent."""
     record, groups = samples.windows["record"], samples.table.groups
     return record if groups is None else np.asarray(groups)[record]
 
 
-def assign_clusters(samples: Samples, task: Task) -> Int[np.ndarray, " samples"]:
+def assign_clusters(samples: WindowSet, task: Task) -> Int[np.ndarray, " samples"]:
     """The units that an interval resamples: ids, or where those are few, periods of time."""
-    owners, cluster = np.unique(get_owners(samples), return_inverse=True)
+    owners, cluster = np.unique(get_group_keys(samples), return_inverse=True)
     if len(owners) >= MIN_RECORD_COUNT or not len(owners):
         return cluster
     period = samples.windows["origin"] // (2 * task.horizon)
@@ -120,14 +120,14 @@ def sum_by_cluster(
 def compute_error_sums(
     point: Float[np.ndarray, " queries"],
     queries: Queries,
-    samples: Samples,
+    samples: WindowSet,
     task: Task,
     cluster: Int[np.ndarray, " samples"] | None = None,
 ) -> ErrorSums:
     """`cluster` defaults to each window's record or group."""
     error = to_score_units(point - queries.value, queries, task)
     if cluster is None:
-        cluster = np.unique(get_owners(samples), return_inverse=True)[1]
+        cluster = np.unique(get_group_keys(samples), return_inverse=True)[1]
     sizes = error**2, abs(error), None
     return ErrorSums(*(sum_by_cluster(size, queries, cluster, task) for size in sizes))
 
@@ -136,7 +136,7 @@ def estimate_differences(
     first_point: Float[np.ndarray, " queries"],
     second_point: Float[np.ndarray, " queries"],
     queries: Queries,
-    samples: Samples,
+    samples: WindowSet,
     task: Task,
     cluster: Int[np.ndarray, " samples"] | None = None,
 ) -> dict[str, dict[str, Any]]:

@@ -8,13 +8,13 @@ from jaxtyping import Bool, Float
 
 from mmists_jax.data.forecast_chunks import map_forecasts
 from mmists_jax.data.forecasts import Forecasts, spread_thresholds
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 
 BIN_EDGES = np.array([0, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 1])
 
 
 def score_thresholds(
-    forecasts: Forecasts, samples: Samples, thresholds: Mapping[str, float]
+    forecasts: Forecasts, samples: WindowSet, thresholds: Mapping[str, float]
 ) -> dict[str, dict[str, Any]]:
     """Returns the scores of each variable that has a threshold and a target."""
     variables, scores = samples.table.variables, {}

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mmists_jax.data.forecasts import Forecasts
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.evaluation import metrics
 from mmists_jax.evaluation.baselines import BaselineParameters, score_baselines
@@ -20,7 +20,7 @@ log = logging.getLogger("mmists")
 
 def compute_scores(
     forecasts: Forecasts,
-    samples: Samples,
+    samples: WindowSet,
     task: Task,
     split: str,
     baselines: BaselineParameters | None,

@@ -1,1 +1,1 @@
-"""Weights and samples to calibrated forecasts."""
+"""From windows to final forecasts. Start at `pipeline.py`."""

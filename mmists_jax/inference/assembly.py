@@ -8,11 +8,11 @@ from jaxtyping import Float
 
 from mmists_jax.config import Config
 from mmists_jax.data.forecasts import Forecasts
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.embeddings.readers import MllmReaders
 from mmists_jax.inference.forecast_models import NetworkModel, PriorModel
-from mmists_jax.inference.network import Ensemble, Network
+from mmists_jax.inference.notes.correction import NoteCorrection, NoteShift
 from mmists_jax.inference.outliers import OutlierFilter
 from mmists_jax.inference.pipeline import Pipeline, Postprocessor
 from mmists_jax.inference.postprocessing.blending import Blend, fit_blend
@@ -24,10 +24,10 @@ from mmists_jax.inference.postprocessing.interval_calibration import (
 )
 from mmists_jax.inference.postprocessing.point_masses import PointMasses, RareChanges
 from mmists_jax.inference.postprocessing.shrinkage import WindowCounter
-from mmists_jax.notes.correction import NoteCorrection, NoteShift
-from mmists_jax.prior.base import Prior
-from mmists_jax.prior.fitted_prior import FittedPrior
-from mmists_jax.prior.statistics_sources import PastStatistics
+from mmists_jax.models.mmists.network import Ensemble, Network
+from mmists_jax.models.priors.base import Prior
+from mmists_jax.models.priors.fitted_prior import FittedPrior
+from mmists_jax.models.priors.statistics_sources import PastStatistics
 
 # Checkpoint keys of the fitted steps: "blend" or "calibration", a dot, and one of these.
 SERIES_BRANCH = "series"
@@ -89,7 +89,7 @@ class PipelineBuilder:
         return self._assemble(NetworkModel(self.network, weights), steps)
 
     def fit_postprocessing(
-        self, forecasts: Forecasts, samples: Samples, branch: str
+        self, forecasts: Forecasts, samples: WindowSet, branch: str
     ) -> dict[str, np.ndarray]:
         """Returns checkpoint arrays, from the network's `forecasts` of validation `samples`."""
         if not self.config.model.distribution:

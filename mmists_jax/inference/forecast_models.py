@@ -6,9 +6,9 @@ import numpy as np
 
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.levels import MEDIAN_KNOT, compute_mean
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.readers import TokenReader
-from mmists_jax.inference.network import Ensemble, Network
+from mmists_jax.models.mmists.network import Ensemble, Network
 
 # With few rows the tails reflect ignorance and not skew, so the mean stays near the median. It is
 # halfway to the knots' mean at this many rows.
@@ -24,7 +24,7 @@ class PriorModel:
     def prepare_program(self) -> None:
         """The prior's own program is all that it needs."""
 
-    def forecast(self, samples: Samples) -> Forecasts:
+    def forecast(self, samples: WindowSet) -> Forecasts:
         prior = samples.gather_prior_forecasts()
         is_empty = (prior.row_count == 0) & self.allows_empty
         knots = np.where(is_empty[:, None], np.nan, prior.knots)
@@ -47,7 +47,7 @@ class NetworkModel:
         if self.tokens is None:  # the fusion's program depends on a store, which may not exist yet
             self.network.prepare_forward(self.weights, None)
 
-    def forecast(self, samples: Samples) -> Forecasts:
+    def forecast(self, samples: WindowSet) -> Forecasts:
         if self.tokens is None:
             return self.network.compute_forecasts(self.weights, samples, None)
         with self.tokens.open_tokens(samples) as (indexed, store):

@@ -9,13 +9,13 @@ from jaxtyping import Float
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.levels import DEFAULT_LEVELS
 from mmists_jax.data.permutation import Feature, permute_feature
-from mmists_jax.data.samples import PriorForecasts, Samples
+from mmists_jax.data.samples import PriorForecasts, WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.errors import InputError
 from mmists_jax.evaluation import metrics
 from mmists_jax.evaluation.bootstrap import estimate_paired_difference
 from mmists_jax.inference.pipeline import Pipeline
-from mmists_jax.progress import create_progress_bar
+from mmists_jax.runtime.progress import create_progress_bar
 
 # Every feature costs a forward pass, so larger splits are subsampled.
 MAX_ROW_COUNT = 150_000
@@ -24,7 +24,7 @@ NOTES = Feature("notes", "notes")
 
 
 def compute_permutation_importance(
-    pipeline: Pipeline, samples: Samples, note_pipeline: Pipeline | None = None
+    pipeline: Pipeline, samples: WindowSet, note_pipeline: Pipeline | None = None
 ) -> pd.DataFrame:
     """Returns a row for each feature, the most important first.
 
@@ -75,8 +75,8 @@ def _list_features(task: Task) -> list[Feature]:
 
 
 def _reuse_prior(
-    pipeline: Pipeline, permuted: Samples, intact: Samples, feature: Feature
-) -> Samples:
+    pipeline: Pipeline, permuted: WindowSet, intact: WindowSet, feature: Feature
+) -> WindowSet:
     """Reuses the prior's forecasts wherever `feature` cannot change them."""
     if pipeline.prior is None or intact.prior is None:
         return permuted

@@ -10,11 +10,11 @@ import itertools
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mmists_jax.data import chunks
-from mmists_jax.data.ragged import RowFloats, RowIndices, RowMask
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.scaling import Scaling
 from mmists_jax.data.table import Observations, Table
+from mmists_jax.runtime import chunks
+from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask
 
 # An outlier lies this many of its series' ranges beyond the earlier values.
 MIN_RANGE_COUNT = 8
@@ -47,11 +47,11 @@ class OutlierFilter:
 
     scaling: Scaling | None
 
-    def clean_samples(self, samples: Samples) -> Samples:
+    def clean_samples(self, samples: WindowSet) -> WindowSet:
         """Returns the samples with cleaned histories. Their targets stay as they are."""
         return dataclasses.replace(samples, table=self._clean_table(samples.table)[0])
 
-    def find_outliers(self, samples: Samples) -> Int[np.ndarray, " outliers"]:
+    def find_outliers(self, samples: WindowSet) -> Int[np.ndarray, " outliers"]:
         """Returns the table's rows that are replaced, and that lie in some sample's history."""
         rows = self._clean_table(samples.table)[1]
         start, stop = np.sort(samples.windows["history"], axis=0).T

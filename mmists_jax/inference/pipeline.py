@@ -9,10 +9,10 @@ from typing import Protocol, runtime_checkable
 
 from mmists_jax.data.forecast_chunks import compute_in_chunks
 from mmists_jax.data.forecasts import Forecasts
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.inference.outliers import OutlierFilter
-from mmists_jax.prior.fitted_prior import FittedPrior
+from mmists_jax.models.priors.fitted_prior import FittedPrior
 
 
 @runtime_checkable
@@ -22,7 +22,7 @@ class ForecastModel(Protocol):
     def prepare_program(self) -> None:
         """Loads or compiles whatever `forecast` will run, unless this process already has."""
 
-    def forecast(self, samples: Samples) -> Forecasts:
+    def forecast(self, samples: WindowSet) -> Forecasts:
         """Returns the forecasts in query order. `samples` carry the prior's, if there is one."""
 
 
@@ -30,7 +30,7 @@ class ForecastModel(Protocol):
 class Postprocessor(Protocol):
     """One step on each query's distribution. It mutates nothing, and keeps the queries' order."""
 
-    def apply(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+    def apply(self, forecasts: Forecasts, samples: WindowSet) -> Forecasts:
         """Returns `forecasts`, which are those of `samples`, after this step."""
 
 
@@ -44,11 +44,11 @@ class Pipeline:
     model: ForecastModel
     postprocessors: tuple[Postprocessor, ...]
 
-    def compute_forecasts(self, samples: Samples) -> Forecasts:
+    def compute_forecasts(self, samples: WindowSet) -> Forecasts:
         """Returns the forecast of each query. Large results are file-backed."""
         return compute_in_chunks(samples, self._forecast_chunk)
 
-    def attach_prior(self, samples: Samples) -> Samples:
+    def attach_prior(self, samples: WindowSet) -> WindowSet:
         """Returns the samples with the prior's forecasts, which later calls then reuse."""
         if self.prior is None or samples.prior is not None:
             return samples
@@ -58,12 +58,12 @@ class Pipeline:
             attached = self.prior.attach_forecasts(cleaned, self.task)
         return dataclasses.replace(attached, table=samples.table)
 
-    def postprocess(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+    def postprocess(self, forecasts: Forecasts, samples: WindowSet) -> Forecasts:
         """Returns the model's `forecasts` of `samples` after every postprocessor."""
         for postprocessor in self.postprocessors:
             forecasts = postprocessor.apply(forecasts, samples)
         return forecasts.limit_mean()
 
-    def _forecast_chunk(self, samples: Samples) -> Forecasts:
+    def _forecast_chunk(self, samples: WindowSet) -> Forecasts:
         samples = self.outlier_filter.clean_samples(self.attach_prior(samples))
         return self.postprocess(self.model.forecast(samples), samples)

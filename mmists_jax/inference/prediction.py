@@ -8,20 +8,20 @@ import pandas as pd
 from jaxtyping import Int
 
 from mmists_jax.config import DataConfig
-from mmists_jax.data import chunks
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.input_warnings import warn_of_missing_inputs, warn_of_trained_targets
 from mmists_jax.data.origins import encode_origins
 from mmists_jax.data.overlap import Digests
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Table
 from mmists_jax.data.task import Task
 from mmists_jax.data.times import to_time_column
 from mmists_jax.errors import format_count, format_names
 from mmists_jax.inference.assembly import build_zero_shot_pipeline
 from mmists_jax.inference.pipeline import Pipeline
-from mmists_jax.tabular.outputs import OutputColumns, get_output_name
-from mmists_jax.tabular.queries import read_request
+from mmists_jax.io.tabular.outputs import OutputColumns, get_output_name
+from mmists_jax.io.tabular.request_reader import read_request
+from mmists_jax.runtime import chunks
 
 log = logging.getLogger("mmists")
 
@@ -69,7 +69,7 @@ def predict_table(
 
 
 def build_forecast_columns(
-    samples: Samples, forecasts: Forecasts, task: Task, config: DataConfig, outputs: OutputColumns
+    samples: WindowSet, forecasts: Forecasts, task: Task, config: DataConfig, outputs: OutputColumns
 ) -> pd.DataFrame:
     """Returns each query's mean, quantiles and probability, with its origin and history count."""
     queries = forecasts.queries
@@ -88,7 +88,7 @@ def build_forecast_columns(
 
 def _forecast_rows(
     pipeline: Pipeline,
-    samples: Samples,
+    samples: WindowSet,
     config: DataConfig,
     outputs: OutputColumns,
     rows: Int[np.ndarray, " queries"],

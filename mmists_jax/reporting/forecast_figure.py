@@ -14,16 +14,16 @@ from matplotlib.figure import Figure
 
 from mmists_jax.config import DataConfig
 from mmists_jax.data.local_time import to_local, to_timestamps
-from mmists_jax.data.ragged import RowFloats
 from mmists_jax.data.table import Table, get_variable_indices
 from mmists_jax.data.task import Task
 from mmists_jax.errors import InputError, format_names
+from mmists_jax.io.tabular.files import Source, read_raw_table
+from mmists_jax.io.tabular.keys import read_names
+from mmists_jax.io.tabular.numbers import parse_numbers
+from mmists_jax.io.tabular.origin_reader import read_keys
+from mmists_jax.io.tabular.outputs import get_output_name
 from mmists_jax.reporting.style import DisplayedFigure, apply_style
-from mmists_jax.tabular.files import Source, read_raw_table
-from mmists_jax.tabular.keys import read_names
-from mmists_jax.tabular.numbers import parse_numbers
-from mmists_jax.tabular.origins import read_keys
-from mmists_jax.tabular.outputs import get_output_name
+from mmists_jax.runtime.ragged import RowFloats
 
 MAX_PANEL_COUNT = 6
 MAX_ORIGIN_COUNT = 30  # of a backtest, the latest are drawn

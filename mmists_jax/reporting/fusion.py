@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.store import TokenStore
 from mmists_jax.runs.run import TrainedRun
 
@@ -18,7 +18,7 @@ class Fusion(NamedTuple):
     gate: Float[np.ndarray, "samples variables"]
 
 
-def inspect_fusion(run: TrainedRun, samples: Samples, store: TokenStore) -> Fusion:
+def inspect_fusion(run: TrainedRun, samples: WindowSet, store: TokenStore) -> Fusion:
     """Runs the model on an evenly spaced subset of `samples`."""
     samples = samples[:: max(1, len(samples) * len(run.task.variables) // INSPECTED_CELLS)]
     batches = []

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from mmists_jax.data.forecasts import Forecasts
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.times import format_time
 from mmists_jax.embeddings.readers import NoteReader
 from mmists_jax.runs.run import TrainedRun
@@ -14,7 +14,7 @@ MAX_TEXT_LENGTH = 400
 
 
 def list_largest_note_effects(
-    run: TrainedRun, samples: Samples, reader: NoteReader, final: Forecasts
+    run: TrainedRun, samples: WindowSet, reader: NoteReader, final: Forecasts
 ) -> pd.DataFrame:
     """Each note with the forecast that it moved the most, in standard deviations, largest first."""
     task = run.task
@@ -34,7 +34,7 @@ def list_largest_note_effects(
         return pd.DataFrame()
     note, query = (effects.index.get_level_values(level).to_numpy() for level in (0, 1))
     variable = forecasts.queries.variable[query]
-    times = samples.future.time[samples.locate_queries()[query]]
+    times = samples.target_rows.time[samples.locate_queries()[query]]
     texts = pd.Series(table.notes.text[note], dtype=str)
     rows = {
         "id": [table.ids[record] for record in table.notes.record[note]],

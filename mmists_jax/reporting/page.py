@@ -11,8 +11,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from mmists_jax.data.forecasts import Forecasts
+from mmists_jax.data.naive import compute_naive_forecasts
 from mmists_jax.data.origins import encode_origins
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Observations, get_variable_indices
 from mmists_jax.data.task import Task
 from mmists_jax.embeddings.readers import NoteReader
@@ -21,7 +22,6 @@ from mmists_jax.embeddings.store import TokenStore
 from mmists_jax.errors import InputError
 from mmists_jax.evaluation.diagnostics import list_score_warnings
 from mmists_jax.evaluation.metrics import find_scored_queries, to_score_units
-from mmists_jax.features.naive import compute_naive_forecasts
 from mmists_jax.inference.pipeline import Pipeline
 from mmists_jax.reporting import figures, fusion, style, tables
 from mmists_jax.reporting.forecast_figure import draw_forecasts
@@ -97,7 +97,7 @@ def render_page(scored: ScoredData) -> str:
     return "\n".join(parts)
 
 
-def _render_mllm(scored: ScoredData, forecasts: Forecasts, examples: Samples) -> Iterator[str]:
+def _render_mllm(scored: ScoredData, forecasts: Forecasts, examples: WindowSet) -> Iterator[str]:
     run = scored.run.get_trained_run()
     stores = scored.stores
     if run and stores.notes:
@@ -110,7 +110,7 @@ def _render_mllm(scored: ScoredData, forecasts: Forecasts, examples: Samples) ->
         yield "<h2>The MLLM</h2><p>These forecasts were made without it.</p>"
 
 
-def _select_examples(samples: Samples) -> Samples:
+def _select_examples(samples: WindowSet) -> WindowSet:
     history = samples.count_rows("history") * (samples.count_rows("queries") > 0)
     fuller = np.flatnonzero(history >= np.median(history))
     return samples[np.unique(fuller[np.linspace(0, len(fuller) - 1, EXAMPLES).astype(int)])]
@@ -137,7 +137,7 @@ def _render_importance(scored: ScoredData) -> Iterator[str]:
     yield _render_figure(figures.draw_importance(importance), "feature importance")
 
 
-def _render_forecast(pipeline: Pipeline, sample: Samples, shown: list[str] | None = None) -> str:
+def _render_forecast(pipeline: Pipeline, sample: WindowSet, shown: list[str] | None = None) -> str:
     task = pipeline.task
     windows = sample.windows.copy()
     targets = get_variable_indices(task.targets, task.variables)
@@ -146,7 +146,7 @@ def _render_forecast(pipeline: Pipeline, sample: Samples, shown: list[str] | Non
     record = windows["record"].repeat(lead.size)
     time = windows["origin"] + lead.ravel()
     grid = Observations(record, time, variable.ravel(), np.full(lead.size, np.nan))
-    curves = pipeline.compute_forecasts(Samples(sample.table, grid, windows))
+    curves = pipeline.compute_forecasts(WindowSet(sample.table, grid, windows))
     origin = encode_origins(sample, task)[0]
     rows = pd.DataFrame(curves.to_columns()).assign(
         time=time, variable=grid.variable, origin=origin
@@ -156,7 +156,7 @@ def _render_forecast(pipeline: Pipeline, sample: Samples, shown: list[str] | Non
 
 
 def _render_note_effects(
-    run: TrainedRun, samples: Samples, reader: NoteReader, forecasts: Forecasts
+    run: TrainedRun, samples: WindowSet, reader: NoteReader, forecasts: Forecasts
 ) -> Iterator[str]:
     yield "<h2>The notes that moved forecasts the most</h2>"
     if (effects := list_largest_note_effects(run, samples, reader, forecasts)).empty:
@@ -167,7 +167,7 @@ def _render_note_effects(
     yield effects.to_html(border=0, index=False, classes="notes")
 
 
-def _render_mllm_input(run: TrainedRun, examples: Samples) -> Iterator[str]:
+def _render_mllm_input(run: TrainedRun, examples: WindowSet) -> Iterator[str]:
     config = run.config.embed
     spec = EmbeddingSpec(config, run.config.data.description, run.task)
     sample_input = spec.build_sample_input(examples, 0)
@@ -189,7 +189,7 @@ def _render_mllm_input(run: TrainedRun, examples: Samples) -> Iterator[str]:
     yield f"<pre>{html.escape(prompt)}</pre>"
 
 
-def _render_fusion(run: TrainedRun, samples: Samples, store: TokenStore) -> Iterator[str]:
+def _render_fusion(run: TrainedRun, samples: WindowSet, store: TokenStore) -> Iterator[str]:
     attention, missing_rate, gate = fusion.inspect_fusion(run, samples, store)
     yield "<h2>Alignment attention</h2>"
     attention_map = figures.draw_attention_map(attention.mean(axis=0), run.task.variables)

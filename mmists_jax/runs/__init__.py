@@ -1,1 +1,1 @@
-"""The run directory, written and restored."""
+"""A run: its directory, the model that it loads as, and its held-out data."""

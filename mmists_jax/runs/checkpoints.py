@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import tensorstore
 
-from mmists_jax.devices import broadcast_flag, run_on_primary_host
-from mmists_jax.filesystem import escape_local_path
+from mmists_jax.runtime.devices import broadcast_flag, run_on_primary_host
+from mmists_jax.runtime.filesystem import escape_local_path
 
 log = logging.getLogger("mmists")
 

@@ -11,11 +11,11 @@ import pydantic
 from mmists_jax.config import PATH_SETTINGS, Config, load_config
 from mmists_jax.data.overlap import Digests
 from mmists_jax.errors import InputError
-from mmists_jax.filesystem import write_atomically, write_text
-from mmists_jax.prior.base import Prior
-from mmists_jax.prior.registry import get_weights_path, load_prior
+from mmists_jax.models.priors.architectures import get_weights_path, load_prior
+from mmists_jax.models.priors.base import Prior
 from mmists_jax.runs.event_log import append_events
 from mmists_jax.runs.metadata import FORMAT_VERSION, RunMetadata, parse_metadata
+from mmists_jax.runtime.filesystem import write_atomically, write_text
 
 CONFIG = "config.yaml"
 METADATA = "run.json"

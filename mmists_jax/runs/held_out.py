@@ -14,14 +14,14 @@ from jaxtyping import Bool
 from mmists_jax.config import DataConfig
 from mmists_jax.data.dataset import Dataset, find_trained_windows
 from mmists_jax.data.overlap import RowMatcher, find_last_known_times
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.readers import MllmStores
 from mmists_jax.errors import InputError
 from mmists_jax.inference.pipeline import Pipeline
+from mmists_jax.io.reading import InputTables
+from mmists_jax.preprocessing.dataset_builder import load_for_task
 from mmists_jax.runs.run import Run
 from mmists_jax.runs.table_settings import check_note_use, resolve_data_config
-from mmists_jax.sources.loading import load_for_task
-from mmists_jax.sources.reading import GivenTables
 
 log = logging.getLogger("mmists")
 
@@ -32,7 +32,7 @@ class ScoredData(NamedTuple):
     run: Run
     dataset: Dataset
     split: str
-    samples: Samples
+    samples: WindowSet
     stores: MllmStores
     trained_sample_count: int = 0  # the split's windows that were left out as training data
 
@@ -45,7 +45,7 @@ def load_scored_data(
     run: Run,
     store_root: Path | None,
     training_dataset: Dataset | None,
-    tables: GivenTables,
+    tables: InputTables,
     split: str,
     mllm: bool,
     options: Mapping[str, Any],
@@ -82,7 +82,7 @@ def load_scored_data(
     return ScoredData(run, dataset, split, samples, stores, len(dataset[split]) - len(samples))
 
 
-def select_split(dataset: Dataset, split: str) -> Samples:
+def select_split(dataset: Dataset, split: str) -> WindowSet:
     """Returns the split's windows, or raises `InputError` if they have no target."""
     samples = dataset[split]
     if not samples.count_rows("queries").any():
@@ -93,13 +93,13 @@ def select_split(dataset: Dataset, split: str) -> Samples:
 
 def _load_training_dataset(run: Run, config: DataConfig) -> Dataset:
     digests = run.snapshot.parse_inherited_digests()
-    return load_for_task(config, run.task, GivenTables(), inherited_digests=digests)
+    return load_for_task(config, run.task, InputTables(), inherited_digests=digests)
 
 
 def _load_other_dataset(
     run: Run,
     config: DataConfig,
-    tables: GivenTables,
+    tables: InputTables,
     split: str,
     mllm: bool,
     matcher: RowMatcher | None,
@@ -145,8 +145,8 @@ def _build_row_matcher(run: Run, training_dataset: Dataset | None) -> RowMatcher
 
 
 def _select_unseen_samples(
-    run: Run, samples: Samples, split: str, training_dataset: Dataset | None
-) -> tuple[Run, Samples]:
+    run: Run, samples: WindowSet, split: str, training_dataset: Dataset | None
+) -> tuple[Run, WindowSet]:
     """Leaves out the windows whose targets the run trained on.
 
     If a refit trained on all of them, the run is returned as it was before the refit.
@@ -177,7 +177,7 @@ def _select_unseen_samples(
 
 
 def _mark_trained_windows(
-    run: Run, samples: Samples, split: str, match_rows: RowMatcher
+    run: Run, samples: WindowSet, split: str, match_rows: RowMatcher
 ) -> Bool[np.ndarray, " samples"]:
     is_trained = find_trained_windows(samples, run.task, match_rows, run.is_refit)
     first_target = samples.get_first_target_times()
@@ -191,7 +191,7 @@ def _mark_trained_windows(
 
 
 def _warn_of_unrecognised_rows(
-    run: Run, samples: Samples, is_trained: Bool[np.ndarray, " samples"]
+    run: Run, samples: WindowSet, is_trained: Bool[np.ndarray, " samples"]
 ) -> None:
     task = run.task
     if task.cutoffs is not None:

@@ -8,8 +8,8 @@ from mmists_jax.embeddings.extractor import load_extractor
 from mmists_jax.embeddings.spec import build_spec
 from mmists_jax.errors import InputError, format_count
 from mmists_jax.inference.assembly import PipelineBuilder
-from mmists_jax.inference.network import Network
-from mmists_jax.notes.correction import NoteCorrection
+from mmists_jax.inference.notes.correction import NoteCorrection
+from mmists_jax.models.mmists.network import Network
 from mmists_jax.runs import checkpoints
 from mmists_jax.runs.directory import CONFIG, PRIOR_WEIGHTS, RunDirectory
 from mmists_jax.runs.metadata import RunMetadata

@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from mmists_jax.batching.batcher import Batcher
-from mmists_jax.batching.layout import Layout
 from mmists_jax.config import Config, MllmMode
 from mmists_jax.data.dataset import Dataset
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.scaling import Vector
 from mmists_jax.data.task import Task
 from mmists_jax.embeddings.readers import MllmStores
 from mmists_jax.embeddings.release import Release
-from mmists_jax.embeddings.scaling import TokenScaling
+from mmists_jax.embeddings.token_scaling import TokenScaling
 from mmists_jax.evaluation.baselines import BaselineParameters
-from mmists_jax.prior.base import Prior
-from mmists_jax.prior.fitted_prior import FittedPrior
-from mmists_jax.prior.statistics import complete_statistics, compute_variable_statistics
-from mmists_jax.prior.statistics_sources import TrainStatistics
+from mmists_jax.models.mmists.batching.batcher import Batcher
+from mmists_jax.models.mmists.batching.layout import Layout
+from mmists_jax.models.priors.base import Prior
+from mmists_jax.models.priors.fitted_prior import FittedPrior
+from mmists_jax.models.priors.statistics import complete_statistics, compute_variable_statistics
+from mmists_jax.models.priors.statistics_sources import TrainStatistics
 
 FORMAT_VERSION = 3
 
@@ -55,7 +55,7 @@ class RunMetadata(pydantic.BaseModel, frozen=True):
         return FittedPrior(prior, TrainStatistics(self.prior_statistics))
 
 
-def fit_layout(config: Config, samples: Samples, stores: MllmStores) -> Layout:
+def fit_layout(config: Config, samples: WindowSet, stores: MllmStores) -> Layout:
     """Returns batch shapes that suit `samples`, and hold the longest prompt of the store."""
     store = stores.token_store
     token_count = 0 if store is None else int(store.get_lengths(np.arange(len(store))).max())
@@ -93,7 +93,7 @@ def fit_metadata(
         settings=config.get_forecasting_settings(),
         prior_statistics=statistics,
         baselines=BaselineParameters.fit(validation if len(validation) else samples, task),
-        end_time=None if task.cutoffs is None else samples.future.time.max(),
+        end_time=None if task.cutoffs is None else samples.target_rows.time.max(),
     )
 
 

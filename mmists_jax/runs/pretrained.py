@@ -12,16 +12,16 @@ from mmists_jax.embeddings.readers import MllmStores
 from mmists_jax.errors import InputError
 from mmists_jax.inference.assembly import build_zero_shot_pipeline
 from mmists_jax.inference.prediction import PredictionInput
-from mmists_jax.prior.base import Prior
-from mmists_jax.prior.registry import load_prior
+from mmists_jax.io.reading import InputTables, read_histories, read_source
+from mmists_jax.models.priors.architectures import load_prior
+from mmists_jax.models.priors.base import Prior
+from mmists_jax.preprocessing.dataset_builder import build_dataset
+from mmists_jax.preprocessing.tasks import build_zero_shot_task
 from mmists_jax.runs import directory
 from mmists_jax.runs.held_out import ScoredData, select_split
 from mmists_jax.runs.metadata import FORMAT_VERSION, fit_metadata
 from mmists_jax.runs.run import ZeroShotRun
 from mmists_jax.runs.snapshot import RunSnapshot
-from mmists_jax.sources.loading import build_dataset
-from mmists_jax.sources.reading import GivenTables, read_histories, read_source
-from mmists_jax.sources.tasks import build_zero_shot_task
 
 log = logging.getLogger("mmists")
 
@@ -50,7 +50,7 @@ class PretrainedModel:
         return PretrainedModel(config, prior, RunSnapshot(files))
 
     def prepare_prediction(
-        self, tables: GivenTables, options: Mapping[str, Any], mllm: bool
+        self, tables: InputTables, options: Mapping[str, Any], mllm: bool
     ) -> PredictionInput:
         """Reads a table of histories, and builds the pipeline for its variables."""
         config = self.config.apply_settings(to_data_settings(options)).data
@@ -63,7 +63,7 @@ class PretrainedModel:
         return PredictionInput(table, config, build_zero_shot_pipeline(self.prior, task))
 
     def load_scored_data(
-        self, tables: GivenTables, split: str, options: Mapping[str, Any]
+        self, tables: InputTables, split: str, options: Mapping[str, Any]
     ) -> ScoredData:
         """Splits a table as `fit` would, so that its scores compare with a trained model's."""
         config = self.config.apply_settings(to_data_settings(options) | {"train.epochs": 0})

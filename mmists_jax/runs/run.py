@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from mmists_jax.config import Config
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.embeddings.extractor import Extractor
 from mmists_jax.embeddings.lookup import open_stores
@@ -19,16 +19,16 @@ from mmists_jax.embeddings.spec import Spec
 from mmists_jax.embeddings.store import UnusableStoreError
 from mmists_jax.errors import InputError, format_count, format_names
 from mmists_jax.inference.assembly import PipelineBuilder, build_zero_shot_pipeline
-from mmists_jax.inference.network import Ensemble
+from mmists_jax.inference.notes.correction import NoteCorrection
 from mmists_jax.inference.pipeline import Pipeline
 from mmists_jax.inference.prediction import PredictionInput, TrainingRows
-from mmists_jax.notes.correction import NoteCorrection
-from mmists_jax.prior.base import Prior
+from mmists_jax.io.reading import InputTables, read_histories
+from mmists_jax.models.mmists.network import Ensemble
+from mmists_jax.models.priors.base import Prior
 from mmists_jax.runs.directory import CONFIG
 from mmists_jax.runs.metadata import RunMetadata
 from mmists_jax.runs.snapshot import RunSnapshot
 from mmists_jax.runs.table_settings import check_note_use, resolve_data_config
-from mmists_jax.sources.reading import GivenTables, read_histories
 
 log = logging.getLogger("mmists")
 
@@ -82,7 +82,7 @@ class Run(abc.ABC):
         """Returns what identifies the rows that its weights were trained on, if there are any."""
         return None
 
-    def open_stores(self, samples: Samples, root: Path | None, extract: bool) -> MllmStores:
+    def open_stores(self, samples: WindowSet, root: Path | None, extract: bool) -> MllmStores:
         """Returns the MLLM's states of a whole data set. Only `extract` may load the backbone."""
         return MllmStores()
 
@@ -91,7 +91,7 @@ class Run(abc.ABC):
         return MllmReaders()
 
     def prepare_prediction(
-        self, tables: GivenTables, options: Mapping[str, Any], mllm: bool
+        self, tables: InputTables, options: Mapping[str, Any], mllm: bool
     ) -> PredictionInput:
         """Reads a table of histories as the run's own was read, and chooses the pipeline."""
         mllm = mllm and self.config.model.mllm
@@ -193,7 +193,7 @@ class TrainedRun(Run):
             "notes": MllmReaders(notes=ExtractedNotes(self.extractor)),
         }[self.metadata.mllm_mode]
 
-    def open_stores(self, samples: Samples, root: Path | None, extract: bool) -> MllmStores:
+    def open_stores(self, samples: WindowSet, root: Path | None, extract: bool) -> MllmStores:
         mode = self.metadata.mllm_mode
         if mode == "off" or (mode == "notes" and not len(samples.table.notes)):
             return MllmStores()

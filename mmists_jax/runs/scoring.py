@@ -9,17 +9,17 @@ from jaxtyping import Float
 
 from mmists_jax.config import load_config, to_data_settings
 from mmists_jax.data.forecasts import Forecasts
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.readers import MllmReaders
 from mmists_jax.evaluation.scores import compute_scores
 from mmists_jax.inference.importance import compute_permutation_importance
-from mmists_jax.paths import StrPath, parse_path
+from mmists_jax.io.tabular.files import Source
+from mmists_jax.io.tabular.forecast_reader import read_forecasts
+from mmists_jax.io.tabular.outputs import OutputColumns
+from mmists_jax.io.tabular.writer import write_table
+from mmists_jax.io.window_export import build_query_table, build_time_columns
 from mmists_jax.runs.held_out import ScoredData
-from mmists_jax.sources.export import build_query_table, build_time_columns
-from mmists_jax.tabular.files import Source
-from mmists_jax.tabular.forecasts import read_forecasts
-from mmists_jax.tabular.outputs import OutputColumns
-from mmists_jax.tabular.writer import write_table
+from mmists_jax.runtime.paths import StrPath, parse_path
 
 
 def forecast_scored_data(scored: ScoredData) -> tuple[ScoredData, Forecasts]:
@@ -93,7 +93,7 @@ def compute_selection_importance(scored: ScoredData) -> pd.DataFrame:
     return compute_importance(scored, samples)
 
 
-def compute_importance(scored: ScoredData, samples: Samples) -> pd.DataFrame:
+def compute_importance(scored: ScoredData, samples: WindowSet) -> pd.DataFrame:
     """Returns the permutation importance of each input, on `samples` of the scored data set."""
     run = scored.run
     note_pipeline = None

@@ -10,8 +10,8 @@ import numpy as np
 
 from mmists_jax.data.overlap import Digests
 from mmists_jax.errors import InputError
-from mmists_jax.filesystem import write_atomically, write_files
 from mmists_jax.runs import checkpoints, directory
+from mmists_jax.runtime.filesystem import write_atomically, write_files
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmists_jax.config import Config, DataConfig, resolve_path, to_data_settings
 from mmists_jax.errors import InputError
-from mmists_jax.tabular.files import Sources, is_on_disk
+from mmists_jax.io.tabular.files import Sources, is_on_disk
 
 log = logging.getLogger("mmists")
 

@@ -1,1 +1,1 @@
-"""Optimising the weights."""
+"""From a data set to a trained run. Start at `fitting.py`."""

@@ -3,10 +3,10 @@
 import numpy as np
 from jaxtyping import Bool
 
-from mmists_jax.batching.rows import Reflection
 from mmists_jax.config import TrainConfig
 from mmists_jax.data.table import get_variable_indices
 from mmists_jax.data.task import Task
+from mmists_jax.models.mmists.batching.rows import Reflection
 
 # Mirrored axes are also shifted, by this many of their standard deviations.
 MIRROR_SHIFT = 0.3

@@ -7,12 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from mmists_jax.batching.layout import Layout, round_up_to_multiple
-from mmists_jax.batching.rows import GatheredRows, SourceColumns, WindowIndices, gather_rows
-from mmists_jax.data.samples import Samples
-from mmists_jax.devices import Devices, enable_float64, get_compiler_options
+from mmists_jax.data.samples import WindowSet
+from mmists_jax.models.mmists.batching.layout import Layout, round_up_to_multiple
+from mmists_jax.models.mmists.batching.rows import (
+    GatheredRows,
+    SourceColumns,
+    WindowIndices,
+    gather_rows,
+)
+from mmists_jax.runtime.devices import Devices, enable_float64, get_compiler_options
 from mmists_jax.training.dispatch import Dispatcher, StepInput, stack_trees
-from mmists_jax.training.epochs import BatchPlan
+from mmists_jax.training.epochs import BatchSpec
 
 log = logging.getLogger("mmists")
 
@@ -37,7 +42,7 @@ class DeviceDispatcher(Dispatcher):
     If the columns are too large for the devices, each host sends its batches' rows as well.
     """
 
-    def prepare_samples(self, samples: Samples) -> None:
+    def prepare_samples(self, samples: WindowSet) -> None:
         columns = self.batcher.get_columns(samples, self.store)
         # The history and the queries are often the same arrays.
         arrays = {id(array): array for array in jax.tree.leaves(columns)}
@@ -60,17 +65,17 @@ class DeviceDispatcher(Dispatcher):
             compiler_options=get_compiler_options(),
         )
 
-    def compile_batch_program(self, plans: Iterable[BatchPlan]) -> None:
+    def compile_batch_program(self, plans: Iterable[BatchSpec]) -> None:
         next(self.iterate_stacks(plans))
 
     def release_samples(self) -> None:
         self._columns = None
 
-    def _compute_height(self, layout: Layout) -> int:
-        return round_up_to_multiple(self.devices.count, super()._compute_height(layout))
+    def _compute_steps_per_dispatch(self, layout: Layout) -> int:
+        return round_up_to_multiple(self.devices.count, super()._compute_steps_per_dispatch(layout))
 
-    def _build_stack(self, plans: list[BatchPlan]) -> StepInput:
-        layout, height = plans[0].layout, self._get_height(plans[0].layout)
+    def _build_stack(self, plans: list[BatchSpec]) -> StepInput:
+        layout, height = plans[0].layout, self._get_steps_per_dispatch(plans[0].layout)
         row_count = max(int(plan.samples.count_rows("history").sum()) for plan in plans)
         # Capacities double, so that few shapes are compiled.
         capacity = self._capacity << ((row_count - 1) // self._capacity).bit_length()
@@ -81,7 +86,7 @@ class DeviceDispatcher(Dispatcher):
             return StepInput(*self.program(layout, capacity, self._columns, inputs))
 
     def _describe_batch(
-        self, plan: BatchPlan, capacity: int
+        self, plan: BatchSpec, capacity: int
     ) -> tuple[WindowIndices, GatheredRows | None, float]:
         windows, rows = self.describe_windows(plan), None
         if self._columns is None:

@@ -9,19 +9,19 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mmists_jax.batching.batcher import Batcher, Targets
-from mmists_jax.batching.layout import Layout
-from mmists_jax.batching.rows import GatheredRows, WindowIndices
-from mmists_jax.data.arrays import AnyArray
-from mmists_jax.data.samples import Samples
-from mmists_jax.devices import Devices
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.store import TokenStore
-from mmists_jax.model.inputs import Batch
-from mmists_jax.training.epochs import BatchPlan
+from mmists_jax.models.mmists.batching.batcher import Batcher, Targets
+from mmists_jax.models.mmists.batching.layout import Layout
+from mmists_jax.models.mmists.batching.rows import GatheredRows, WindowIndices
+from mmists_jax.models.mmists.inputs import Batch
+from mmists_jax.runtime.arrays import AnyArray
+from mmists_jax.runtime.devices import Devices
+from mmists_jax.training.epochs import BatchSpec
 from mmists_jax.training.target_sampling import draw_targets
 
 STACK_BYTES = 16_000_000
-MAX_STACK_HEIGHT = 8
+MAX_STEPS_PER_DISPATCH = 8
 
 
 class StepInput(NamedTuple):
@@ -58,20 +58,22 @@ class Dispatcher:
     ) -> None:
         self.batcher, self.store, self.devices = batcher, store, devices
         self._token_share, self._sampling = token_share, sampling
-        self._get_height = functools.cache(self._compute_height)
+        self._get_steps_per_dispatch = functools.cache(self._compute_steps_per_dispatch)
 
-    def prepare_samples(self, samples: Samples) -> None:
+    def prepare_samples(self, samples: WindowSet) -> None:
         """Does any one-time work for these training samples."""
 
-    def compile_batch_program(self, plans: Iterable[BatchPlan]) -> None:
+    def compile_batch_program(self, plans: Iterable[BatchSpec]) -> None:
         """Compiles whatever builds these batches. It reads none of them if nothing does."""
 
     def release_samples(self) -> None:
         """Frees what `prepare_samples` put on the devices."""
 
-    def iterate_stacks(self, plans: Iterable[BatchPlan]) -> Iterator[Stack]:
+    def iterate_stacks(self, plans: Iterable[BatchSpec]) -> Iterator[Stack]:
         for layout, same_shaped in itertools.groupby(plans, lambda plan: plan.layout):
-            while group := list(itertools.islice(same_shaped, self._get_height(layout))):
+            while group := list(
+                itertools.islice(same_shaped, self._get_steps_per_dispatch(layout))
+            ):
                 yield Stack(self._build_stack(group), [plan.done for plan in group])
 
     def build_example_stack(self) -> StepInput:
@@ -79,7 +81,7 @@ class Dispatcher:
         layout = self.batcher.layout
         return self._put_stack([self._build_empty_input(layout)], layout)
 
-    def describe_windows(self, plan: BatchPlan) -> WindowIndices:
+    def describe_windows(self, plan: BatchSpec) -> WindowIndices:
         arguments = plan.samples, plan.layout, self.store, self._token_share, plan.reflection
         return self.batcher.describe_windows(*arguments)
 
@@ -97,25 +99,27 @@ class Dispatcher:
         scale, center = targets.scale.astype(np.float32), targets.center.astype(np.float32)
         return StepInput(batch, targets._replace(scale=scale, center=center))
 
-    def _build_stack(self, plans: list[BatchPlan]) -> StepInput:
+    def _build_stack(self, plans: list[BatchSpec]) -> StepInput:
         return self._put_stack(list(map(self._build_step_input, plans)), plans[0].layout)
 
     def _put_stack(self, inputs: list[StepInput], layout: Layout) -> StepInput:
-        stack = stack_trees(inputs + inputs[-1:] * (self._get_height(layout) - len(inputs)))
+        stack = stack_trees(
+            inputs + inputs[-1:] * (self._get_steps_per_dispatch(layout) - len(inputs))
+        )
         return StepInput(*self.devices.put_arrays(stack, StepInput.get_sharding(self.devices)))
 
-    def _build_step_input(self, plan: BatchPlan) -> StepInput:
+    def _build_step_input(self, plan: BatchSpec) -> StepInput:
         windows = self.describe_windows(plan)
         rows = self.batcher.read_rows(plan.samples, windows, plan.layout, self.store)
         return self.compute_step_input(windows, rows, np.array(plan.sampling_phase), plan.layout)
 
     def _build_empty_input(self, layout: Layout) -> StepInput:
-        nothing = Samples.build_empty(self.batcher.task.variables)
-        return self._build_step_input(BatchPlan(layout, nothing, None, 0.0, 0.0))
+        nothing = WindowSet.build_empty(self.batcher.task.variables)
+        return self._build_step_input(BatchSpec(layout, nothing, None, 0.0, 0.0))
 
-    def _compute_height(self, layout: Layout) -> int:
+    def _compute_steps_per_dispatch(self, layout: Layout) -> int:
         size = sum(array.nbytes for array in jax.tree.leaves(self._build_empty_input(layout)))
-        return int(np.clip(STACK_BYTES // size, 1, MAX_STACK_HEIGHT))
+        return int(np.clip(STACK_BYTES // size, 1, MAX_STEPS_PER_DISPATCH))
 
 
 def stack_trees(trees: list[Any]) -> Any:

@@ -6,8 +6,8 @@ Continued training on all the windows would let the older majority outvote such 
 import numpy as np
 from jaxtyping import Float
 
-from mmists_jax.data.samples import Samples
-from mmists_jax.features.naive import compute_naive_forecasts
+from mmists_jax.data.naive import compute_naive_forecasts
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.inference.pipeline import Pipeline
 
 # The windows that are tested. They are densest at the end, where a change matters most.
@@ -19,7 +19,7 @@ MIN_ERROR_FACTOR = 2.5
 MIN_EVIDENCE = 5
 
 
-def find_change_time(pipeline: Pipeline, samples: Samples) -> float | None:
+def find_change_time(pipeline: Pipeline, samples: WindowSet) -> float | None:
     """Returns the origin from which `pipeline` forecasts far worse than before, if any."""
     samples = samples[samples.count_rows("queries") > 0]
     if len(samples) < 2 * MIN_WINDOW_COUNT:
@@ -43,7 +43,7 @@ def find_change_time(pipeline: Pipeline, samples: Samples) -> float | None:
 
 
 def _compute_log_error_ratios(
-    pipeline: Pipeline, samples: Samples
+    pipeline: Pipeline, samples: WindowSet
 ) -> Float[np.ndarray, " samples"]:
     """Each window's error over that of its histories' means, which cancels volatility."""
     forecasts = pipeline.compute_forecasts(samples)

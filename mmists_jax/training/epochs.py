@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool
 
-from mmists_jax.batching.batcher import Batcher
-from mmists_jax.batching.layout import Layout
-from mmists_jax.batching.rows import Reflection
 from mmists_jax.config import TrainConfig
-from mmists_jax.data.samples import NO_TOKENS, Samples
+from mmists_jax.data.samples import NO_TOKENS, WindowSet
 from mmists_jax.embeddings.store import TokenStore
+from mmists_jax.models.mmists.batching.batcher import Batcher
+from mmists_jax.models.mmists.batching.layout import Layout
+from mmists_jax.models.mmists.batching.rows import Reflection
 from mmists_jax.training.augmentation import MirrorAugmentation
 from mmists_jax.training.origin_shifts import OriginShifts
 
@@ -19,11 +19,11 @@ from mmists_jax.training.origin_shifts import OriginShifts
 MIN_UNSHIFTED_FRACTION = 0.5
 
 
-class BatchPlan(NamedTuple):
+class BatchSpec(NamedTuple):
     """A batch's samples and its random choices."""
 
     layout: Layout
-    samples: Samples
+    samples: WindowSet
     reflection: Reflection | None
     sampling_phase: float
     done: float  # the fraction of the epoch that this batch completes
@@ -44,7 +44,7 @@ class EpochPlanner:
         self._required_slots = batcher.layout.count_required_slots(self.samples, batcher.config)
         self._mirror = MirrorAugmentation(batcher.task, config)
 
-    def plan_epoch(self, epoch: int) -> Iterator[BatchPlan]:
+    def plan_epoch(self, epoch: int) -> Iterator[BatchSpec]:
         config, batcher, count = self._config, self._batcher, len(self.samples)
         random = np.random.default_rng([config.seed, epoch])
         phases = np.random.default_rng([config.seed, epoch, 1])
@@ -67,7 +67,7 @@ class EpochPlanner:
             tokens_first = batched[np.argsort(is_altered[batched], kind="stable")]
             done += len(batched)
             reflection = self._mirror.draw_reflection(is_altered[tokens_first], random)
-            yield BatchPlan(
+            yield BatchSpec(
                 layout, samples[tokens_first], reflection, phases.random(), done / count
             )
 

@@ -10,10 +10,10 @@ from mmists_jax.data.dataset import Dataset
 from mmists_jax.embeddings.lookup import prepare_stores
 from mmists_jax.embeddings.readers import MllmStores
 from mmists_jax.errors import InputError
+from mmists_jax.io.reading import InputTables, read_source
+from mmists_jax.io.tabular.files import is_on_disk
 from mmists_jax.migration import migrate_settings
-from mmists_jax.sources.loading import build_dataset
-from mmists_jax.sources.reading import GivenTables, read_source
-from mmists_jax.tabular.files import is_on_disk
+from mmists_jax.preprocessing.dataset_builder import build_dataset
 
 # What imports JAX is imported late, so that a bad table is rejected seconds sooner.
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class FitRequest:
     """
 
     config: Config
-    tables: GivenTables
+    tables: InputTables
     is_mllm_auto: bool
     path: Path
     store_root: Path | None
@@ -95,7 +95,7 @@ def _prepare_warm_start(
     return config, dataset, stores
 
 
-def resolve_config(config: Config, tables: GivenTables, stored_refit: bool | None = None) -> Config:
+def resolve_config(config: Config, tables: InputTables, stored_refit: bool | None = None) -> Config:
     """Records the tables' paths, of which a table in memory has none, and decides `train.refit`.
 
     Args:

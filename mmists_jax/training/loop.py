@@ -14,14 +14,14 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from mmists_jax.devices import broadcast_flag, run_on_primary_host
 from mmists_jax.embeddings.store import TokenStore
 from mmists_jax.errors import InputError, format_count
 from mmists_jax.inference.assembly import PipelineBuilder
-from mmists_jax.inference.network import Ensemble
-from mmists_jax.progress import create_progress_bar
+from mmists_jax.models.mmists.network import Ensemble
 from mmists_jax.runs import checkpoints
 from mmists_jax.runs.directory import RunDirectory
+from mmists_jax.runtime.devices import broadcast_flag, run_on_primary_host
+from mmists_jax.runtime.progress import create_progress_bar
 from mmists_jax.training.device_dispatch import choose_dispatcher
 from mmists_jax.training.dispatch import Stack
 from mmists_jax.training.epochs import EpochPlanner

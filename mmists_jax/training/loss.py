@@ -7,12 +7,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from mmists_jax.batching.batcher import Targets
 from mmists_jax.config import TrainConfig
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
-from mmists_jax.model.inputs import Output, Tensor
-from mmists_jax.model.quantiles import compute_knot_loss
+from mmists_jax.models.mmists.batching.batcher import Targets
+from mmists_jax.models.mmists.inputs import Output
+from mmists_jax.models.quantiles import compute_knot_loss
+from mmists_jax.runtime.devices import Tensor
 
 
 class LossWeights(NamedTuple):
@@ -24,7 +25,7 @@ class LossWeights(NamedTuple):
 
     @staticmethod
     def fit(
-        samples: Samples, variable_weights: Float[np.ndarray, " variables"], batch_size: int
+        samples: WindowSet, variable_weights: Float[np.ndarray, " variables"], batch_size: int
     ) -> "LossWeights":
         """`variable_weights` are from `compute_variable_weights`."""
         counts = sum(
@@ -46,7 +47,7 @@ def compute_variable_weights(task: Task, in_ranges: bool) -> Float[np.ndarray, "
     if in_ranges:  # scored in ranges of the variables, for which the train split's stand in
         return scaling.spread / np.where(scaling.extent > 0, scaling.extent, 1)
     # Slow variables count for more than in the score, or they would be neglected.
-    return (scaling.spread > 0) / task.pace
+    return (scaling.spread > 0) / task.resolution_factor
 
 
 def compute_loss(

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mmists_jax.batching.layout import Layout
 from mmists_jax.config import Config
 from mmists_jax.data.forecasts import Forecasts
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
-from mmists_jax.datasets.registry import is_scored_in_ranges
 from mmists_jax.evaluation import metrics
+from mmists_jax.io.datasets.registry import is_scored_in_ranges
+from mmists_jax.models.mmists.batching.layout import Layout
 from mmists_jax.training.dispatch import TargetSampling
 from mmists_jax.training.loss import LossWeights, compute_variable_weights
 
@@ -35,7 +35,7 @@ class Objective:
     compute_selection_loss: Callable[[Forecasts, Task], float]
 
 
-def build_objective(config: Config, task: Task, layout: Layout, samples: Samples) -> Objective:
+def build_objective(config: Config, task: Task, layout: Layout, samples: WindowSet) -> Objective:
     """With the prior, the pinball loss leads. Without it, the squared error does."""
     variable_weights = compute_variable_weights(task, is_scored_in_ranges(config.data.benchmark))
     weights = LossWeights.fit(samples, variable_weights, layout.samples)
@@ -65,7 +65,7 @@ def build_objective(config: Config, task: Task, layout: Layout, samples: Samples
     )
 
 
-def _count_drawn_targets(samples: Samples, layout: Layout, target_share: float) -> int:
+def _count_drawn_targets(samples: WindowSet, layout: Layout, target_share: float) -> int:
     """`target_share` of the targets of a large batch, without its padding."""
     if target_share == 1:
         return layout.queries

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mmists_jax.inference.network import Network, Weights
+from mmists_jax.models.mmists.network import Network, Weights
 
 # Matrices with a dimension outside this range do not benefit from orthogonalisation.
 MUON_SIDES = range(16, 257)

@@ -6,10 +6,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mmists_jax.config import TrainConfig
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.data.windows import shift_origins
-from mmists_jax.prior.fitted_prior import FittedPrior
+from mmists_jax.models.priors.fitted_prior import FittedPrior
 
 # The prior forecasts each shifted copy once. There are as many copies as this many queries allow.
 SHIFTED_QUERY_BUDGET = 250_000
@@ -21,7 +21,7 @@ class OriginShifts:
 
     def __init__(
         self,
-        samples: Samples,
+        samples: WindowSet,
         task: Task,
         config: TrainConfig,
         prior: FittedPrior | None,
@@ -52,13 +52,15 @@ class OriginShifts:
 
     def select_shifted(
         self, indices: Int[np.ndarray, " samples"], fraction: Float[np.ndarray, " samples"]
-    ) -> Samples:
+    ) -> WindowSet:
         """Returns those samples, each earlier by its `fraction` of the largest shift."""
         if self._copies is None:
             return self._shift_samples(self.samples[indices], fraction)
         windows = self._copies[(fraction * len(self._copies)).astype(int), indices]
         return dataclasses.replace(self.samples, windows=windows)
 
-    def _shift_samples(self, samples: Samples, fraction: Float[np.ndarray, " samples"]) -> Samples:
+    def _shift_samples(
+        self, samples: WindowSet, fraction: Float[np.ndarray, " samples"]
+    ) -> WindowSet:
         task = self._task
         return shift_origins(samples, self._max_shift * fraction, task.history, task.horizon)

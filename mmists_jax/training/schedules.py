@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from mmists_jax.config import Config
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.training.origin_shifts import MAX_COPY_COUNT
 
 # A model that starts from the prior needs this fraction of the epochs.
@@ -25,7 +25,7 @@ class TrainingSchedule:
         max_copy_count: The most copies of `samples` at earlier origins that the prior forecasts.
     """
 
-    samples: Samples
+    samples: WindowSet
     epoch_count: int
     learning_rate: float
     max_stalled_epoch_count: int
@@ -37,7 +37,7 @@ def compute_default_epochs(batch_count: int, has_prior: bool = False) -> int:
     return max(2, round(200 * batch_count**-0.42 * (PRIOR_EPOCH_FRACTION if has_prior else 1)))
 
 
-def build_full_schedule(config: Config, samples: Samples, batch_size: int) -> TrainingSchedule:
+def build_full_schedule(config: Config, samples: WindowSet, batch_size: int) -> TrainingSchedule:
     """For a first fit, and for weights that must relearn after the data have changed."""
     batch_count = math.ceil(len(samples) / batch_size)
     epoch_count = config.train.epochs or compute_default_epochs(batch_count, config.model.prior)
@@ -47,7 +47,7 @@ def build_full_schedule(config: Config, samples: Samples, batch_size: int) -> Tr
 
 
 def build_warm_start_schedule(
-    config: Config, samples: Samples, batch_size: int
+    config: Config, samples: WindowSet, batch_size: int
 ) -> TrainingSchedule:
     """A short continuation of another run's weights."""
     full = build_full_schedule(config, samples, batch_size)
@@ -58,7 +58,7 @@ def build_warm_start_schedule(
 
 
 def build_refit_schedule(
-    config: Config, samples: Samples, first: TrainingSchedule, best_epoch: int
+    config: Config, samples: WindowSet, first: TrainingSchedule, best_epoch: int
 ) -> TrainingSchedule:
     """A continuation on every split, for as many steps as `first` took to its best epoch."""
     epoch_count = max(1, round(best_epoch * len(first.samples) / len(samples)))

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from mmists_jax.data.forecasts import Forecasts
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.readers import MllmReaders, MllmStores
 from mmists_jax.embeddings.store import TokenStore
 from mmists_jax.evaluation import metrics
 from mmists_jax.evaluation.baselines import BaselineParameters, score_baselines
 from mmists_jax.evaluation.diagnostics import list_score_warnings
 from mmists_jax.inference.assembly import FUSED_BRANCH, SERIES_BRANCH, PipelineBuilder
-from mmists_jax.inference.network import Ensemble, Prepared
+from mmists_jax.models.mmists.network import Ensemble, Prepared
 from mmists_jax.training.objective import Objective
 
 log = logging.getLogger("mmists")
@@ -58,7 +58,7 @@ class ValidationSelection:
     def __init__(
         self,
         builder: PipelineBuilder,
-        samples: Samples,
+        samples: WindowSet,
         stores: MllmStores,
         baselines: BaselineParameters | None,
     ) -> None:
@@ -70,7 +70,7 @@ class ValidationSelection:
 
     # These are lazy, so that a finished run costs no forward pass of the prior.
     @functools.cached_property
-    def samples(self) -> Samples:
+    def samples(self) -> WindowSet:
         """The validation samples, with the prior's forecasts."""
         prior = self._builder.prior
         return prior.attach_forecasts(self._samples, self._builder.task) if prior else self._samples

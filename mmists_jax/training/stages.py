@@ -11,20 +11,20 @@ import numpy as np
 
 from mmists_jax.config import Config
 from mmists_jax.data.dataset import Dataset
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.times import format_time
-from mmists_jax.devices import Devices, broadcast_flag, run_on_primary_host
 from mmists_jax.embeddings.readers import MllmReaders, MllmStores
 from mmists_jax.errors import InputError
-from mmists_jax.filesystem import lock_directory
 from mmists_jax.inference.assembly import PipelineBuilder
-from mmists_jax.inference.network import Ensemble, Network
-from mmists_jax.notes.correction import NoteCorrection
-from mmists_jax.notes.fitting import fit_note_correction
+from mmists_jax.inference.notes.correction import NoteCorrection
+from mmists_jax.inference.notes.correction_fit import fit_note_correction
+from mmists_jax.models.mmists.network import Ensemble, Network
 from mmists_jax.runs import checkpoints
 from mmists_jax.runs.directory import RunDirectory
 from mmists_jax.runs.metadata import RunMetadata
 from mmists_jax.runs.run import TrainedRun
+from mmists_jax.runtime.devices import Devices, broadcast_flag, run_on_primary_host
+from mmists_jax.runtime.filesystem import lock_directory
 from mmists_jax.training import schedules
 from mmists_jax.training.drift import find_change_time
 from mmists_jax.training.loop import Trainer
@@ -147,10 +147,10 @@ class Stages:
 
     def _build_continuing_trainer(
         self,
-        samples: Samples,
+        samples: WindowSet,
         weights: Ensemble,
         checkpoint: Mapping[str, np.ndarray],
-        build_schedule: Callable[[Samples], TrainingSchedule],
+        build_schedule: Callable[[WindowSet], TrainingSchedule],
         selection: Selection,
         directory: RunDirectory,
     ) -> Trainer:
@@ -170,7 +170,7 @@ class Stages:
         return Trainer(self.builder, store, schedule, selection, weights, directory, arrays)
 
     def _find_change_time(
-        self, samples: Samples, weights: Ensemble, checkpoint: Mapping[str, np.ndarray]
+        self, samples: WindowSet, weights: Ensemble, checkpoint: Mapping[str, np.ndarray]
     ) -> float | None:
         if self.builder.task.cutoffs is None:  # the ids need not share a calendar
             return None
@@ -211,7 +211,7 @@ class Stages:
         samples = self.dataset.select_validation_samples()
         return ValidationSelection(self.builder, samples, self.stores, self.metadata.baselines)
 
-    def _build_full_schedule(self, samples: Samples) -> TrainingSchedule:
+    def _build_full_schedule(self, samples: WindowSet) -> TrainingSchedule:
         return schedules.build_full_schedule(self.builder.config, samples, self._batch_size)
 
     @property
@@ -223,7 +223,7 @@ class Stages:
         return len(self.dataset["val"]) >= MIN_VALIDATION_WINDOW_COUNT
 
 
-def _select_later_windows(samples: Samples, start_time: float) -> Samples:
+def _select_later_windows(samples: WindowSet, start_time: float) -> WindowSet:
     """All of `samples` if none is that late, as in a table that lacks the newer rows."""
     is_later = samples.windows["origin"] >= start_time
     return samples[is_later] if is_later.any() and not is_later.all() else samples

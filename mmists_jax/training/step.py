@@ -10,8 +10,8 @@ import optax
 from jaxtyping import Array, Float
 
 from mmists_jax.config import TrainConfig
-from mmists_jax.inference.network import Ensemble, Network, map_members
-from mmists_jax.model.inputs import Tensor
+from mmists_jax.models.mmists.network import Ensemble, Network, map_members
+from mmists_jax.runtime.devices import Tensor
 from mmists_jax.training.dispatch import StepInput
 from mmists_jax.training.loss import LossWeights, compute_loss
 from mmists_jax.training.optimiser import build_optimiser

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mmists_jax.batching.batcher import Targets
-from mmists_jax.batching.layout import round_up_to_multiple
-from mmists_jax.data.arrays import AnyArray, argsort_indices, get_namespace, take_entries
-from mmists_jax.model.inputs import Batch
+from mmists_jax.models.mmists.batching.batcher import Targets
+from mmists_jax.models.mmists.batching.layout import round_up_to_multiple
+from mmists_jax.models.mmists.inputs import Batch
+from mmists_jax.runtime.arrays import AnyArray, argsort_indices, get_namespace, take_entries
 
 
 def draw_targets(
@@ -18,7 +18,7 @@ def draw_targets(
     phase: Float[AnyArray, ""],
     slices: int = 1,
 ) -> tuple[Batch, Targets]:
-    """Samples `size` rows by `sampling_weight`, and reweights them to keep the loss unbiased.
+    """WindowSet `size` rows by `sampling_weight`, and reweights them to keep the loss unbiased.
 
     `phase` is a uniform random number between 0 and 1.
     """

@@ -8,11 +8,11 @@ from mmists_jax.config import Config
 from mmists_jax.data.dataset import Dataset
 from mmists_jax.errors import InputError
 from mmists_jax.inference.assembly import POSTPROCESSING_PREFIXES
+from mmists_jax.io.reading import InputTables, read_source
+from mmists_jax.preprocessing.dataset_builder import WarmStartConstraints, build_updated_dataset
 from mmists_jax.runs.metadata import RunMetadata
 from mmists_jax.runs.run import TrainedRun
 from mmists_jax.runs.table_settings import FIXED_BY_TRAINING, check_note_use
-from mmists_jax.sources.loading import WarmStartConstraints, build_updated_dataset
-from mmists_jax.sources.reading import GivenTables, read_source
 
 CHANGEABLE_SETTINGS = ("stride", "targets", "cutoffs")
 # A warm start keeps its parent's batch shapes, and so its compiled programs, if this many fit.
@@ -35,7 +35,7 @@ def check_inherited_settings(config: Config, parent: TrainedRun) -> None:
         raise InputError("a warm start keeps the split by id, so it takes no --cutoffs")
 
 
-def load_updated_dataset(config: Config, tables: GivenTables, parent: TrainedRun) -> Dataset:
+def load_updated_dataset(config: Config, tables: InputTables, parent: TrainedRun) -> Dataset:
     """Reads a newer table, and splits it so that nothing the parent trained on is held out."""
     task = parent.task
     table = read_source(config.data, tables, task)
@@ -54,7 +54,7 @@ def load_updated_dataset(config: Config, tables: GivenTables, parent: TrainedRun
     dataset = build_updated_dataset(config.data, table, constraints)
     if end_time is not None and dataset.samples.table.trained_until is None:
         train = dataset["train"]
-        last_target = train.future.time[train.windows["queries"][:, 1] - 1].max()
+        last_target = train.target_rows.time[train.windows["queries"][:, 1] - 1].max()
         if last_target <= end_time and not config.train.refit:
             raise InputError(
                 "the new rows are so few that all are held out, so only a refit would learn from "

@@ -10,8 +10,8 @@ from mmists_jax import InputError
 from mmists_jax.config import DataConfig
 from mmists_jax.data.durations import parse_duration
 from mmists_jax.data.splits import SPLITS
-from mmists_jax.sources.loading import load_dataset
-from mmists_jax.tabular.queries import read_request
+from mmists_jax.io.tabular.request_reader import read_request
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 from tests.support.tables import DAYS, HOURS, build_frame, build_ids
 
 MONTHS = pd.date_range("2016-01-01", periods=60, freq="MS")

@@ -10,9 +10,9 @@ import pytest
 from mmists_jax import Forecaster
 from mmists_jax.config import DataConfig
 from mmists_jax.data.task import Task
-from mmists_jax.sources.loading import load_dataset, load_for_task
-from mmists_jax.sources.reading import GivenTables, read_histories
-from mmists_jax.tabular.queries import read_request
+from mmists_jax.io.reading import InputTables, read_histories
+from mmists_jax.io.tabular.request_reader import read_request
+from mmists_jax.preprocessing.dataset_builder import load_dataset, load_for_task
 from tests.support.tables import DAYS, HOURS, build_frame
 
 TESTS = Path(__file__).parents[1]
@@ -119,7 +119,7 @@ def fit_stored_task(table, notes):
 
 
 def read_note_times(task, table, notes):
-    times = read_histories(DataConfig(), GivenTables(table, notes), task).notes.time
+    times = read_histories(DataConfig(), InputTables(table, notes), task).notes.time
     return pd.to_datetime(times, unit="s").tolist()
 
 
@@ -131,7 +131,7 @@ def test_run_stores_whether_dates_count_from_end_of_day():
         assert read_note_times(fit_stored_task(daily, notes), table, notes) == [HOURS[24]]
         assert read_note_times(fit_stored_task(hourly, notes), table, notes) == [HOURS[48]]
     config = DataConfig(history="2d", horizon="1d")
-    scored = load_for_task(config, fit_stored_task(daily, notes), GivenTables(hourly, notes), False)
+    scored = load_for_task(config, fit_stored_task(daily, notes), InputTables(hourly, notes), False)
     assert scored.samples.table.notes.time.tolist() == [HOURS[24].timestamp()]
 
 
@@ -151,7 +151,7 @@ def test_later_rows_do_not_give_a_new_id_its_notes():
     note_counts = []
     for first_day in (DAYS[0], DAYS[5], DAYS[-1] + pd.Timedelta("1D")):
         rows = table[(table["id"] == "b") | (table["time"] >= first_day)]
-        histories = read_histories(DataConfig(), GivenTables(rows, notes), task)
+        histories = read_histories(DataConfig(), InputTables(rows, notes), task)
         request = read_request(histories, task, DataConfig(), None, "1d", origins)
         samples, _ = request.cut_samples(request.table, task, request.variable >= 0)
         note_counts += samples.count_rows("notes").tolist()

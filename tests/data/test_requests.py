@@ -7,10 +7,10 @@ import pytest
 from mmists_jax import InputError
 from mmists_jax.config import DataConfig
 from mmists_jax.data.input_warnings import warn_of_missing_inputs, warn_of_trained_targets
-from mmists_jax.sources.loading import load_dataset
-from mmists_jax.sources.reading import GivenTables, read_histories
-from mmists_jax.sources.tasks import build_zero_shot_task
-from mmists_jax.tabular.queries import read_request
+from mmists_jax.io.reading import InputTables, read_histories
+from mmists_jax.io.tabular.request_reader import read_request
+from mmists_jax.preprocessing.dataset_builder import load_dataset
+from mmists_jax.preprocessing.tasks import build_zero_shot_task
 from tests.support.tables import DAYS, HOURS, build_frame, build_ids
 
 TABLE = build_frame(["a", "b"], DAYS)  # it ends on a Sunday
@@ -18,7 +18,7 @@ TABLE = build_frame(["a", "b"], DAYS)  # it ends on a Sunday
 
 def build_request(frame=TABLE, *, at=None, every=None, origin=None, **options):
     config = DataConfig(**{"history": "14d", "horizon": "4d"} | options)
-    table = read_histories(config, GivenTables(frame), None)
+    table = read_histories(config, InputTables(frame), None)
     task = build_zero_shot_task(config, table)
     request = read_request(table, task, config, at, every, origin)
     samples, _ = request.cut_samples(request.table, task, request.variable >= 0)

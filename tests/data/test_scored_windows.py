@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 
 from mmists_jax.config import DataConfig
-from mmists_jax.sources.export import build_query_table, build_time_columns
-from mmists_jax.sources.folds import build_folds
-from mmists_jax.sources.loading import load_dataset
-from mmists_jax.sources.reading import GivenTables
-from mmists_jax.tabular.queries import build_step_column
+from mmists_jax.io.reading import InputTables
+from mmists_jax.io.tabular.request_reader import build_step_column
+from mmists_jax.io.window_export import build_query_table, build_time_columns
+from mmists_jax.preprocessing.dataset_builder import load_dataset
+from mmists_jax.preprocessing.folds import build_folds
 from tests.support.tables import DAYS, HOURS, build_frame
 
 MONTHS = pd.date_range("2010-01-01", periods=130, freq="MS")
@@ -23,18 +23,18 @@ MONTHS = pd.date_range("2010-01-01", periods=130, freq="MS")
 def test_backtest_windows_are_whole_within_a_fold(times, horizon, stride, lead_days, is_strided):
     config = DataConfig(history="1y", horizon=horizon, stride=stride if is_strided else None)
     table = pd.concat(build_frame(["a", "b"], times, variable=name) for name in "xy")
-    folds = build_folds(config, GivenTables(table), 4)
+    folds = build_folds(config, InputTables(table), 4)
     for dataset, is_tested, _ in folds:
         tested = folds[0].dataset.samples[is_tested]
         queries = tested.gather_queries()
         step = build_step_column(tested, config).to_numpy()
         assert set(queries.time[step == 1] / 86400) <= lead_days
-        time = tested.future.time[tested.locate_queries()]
+        time = tested.target_rows.time[tested.locate_queries()]
         windows = pd.DataFrame({"step": step, "time": time}).groupby(queries.sample).max()
         assert set(windows["step"][windows["time"] < time.max()]) == {4}
 
         parts = dataset["train"], dataset["val"]
-        train, val = (part.future.time[part.locate_queries()] for part in parts)
+        train, val = (part.target_rows.time[part.locate_queries()] for part in parts)
         assert train.max() < dataset.task.cutoffs[0] <= val.min()
         assert val.max() < dataset.task.cutoffs[1] <= time.min()
 

@@ -7,11 +7,11 @@ import pytest
 from mmists_jax import InputError
 from mmists_jax.config import DataConfig
 from mmists_jax.data import limits
-from mmists_jax.data.ragged import expand_ranges
 from mmists_jax.data.splits import SPLITS
 from mmists_jax.data.windows import shift_origins
-from mmists_jax.features.seasonality import encode_calendar
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.models.mmists.features.seasonality import encode_calendar
+from mmists_jax.preprocessing.dataset_builder import load_dataset
+from mmists_jax.runtime.ragged import expand_ranges
 
 
 def generate_table(ids, seed=0):
@@ -76,7 +76,7 @@ def test_windows_cover_all_later_observations(tenths):
 def test_default_split_is_by_time_for_few_ids(caplog):
     caplog.set_level("INFO", "mmists")
     data = load_frame(generate_table(4))
-    time = data.samples.future.time
+    time = data.samples.target_rows.time
     train, val, test = (time[list(collect_target_rows(data[name]))] for name in SPLITS)
     assert (
         train.max()
@@ -121,7 +121,7 @@ def test_split_follows_column_and_cutoffs():
     ]
     data = load_frame(frame, cutoffs=("30", "50"))
     assert (
-        data.samples.future.time[list(collect_target_rows(data["val"]))].max()
+        data.samples.target_rows.time[list(collect_target_rows(data["val"]))].max()
         < 50
         == data.task.cutoffs[1]
     )

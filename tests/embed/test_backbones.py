@@ -8,13 +8,13 @@ import pytest
 import safetensors.torch
 import torch
 
-from embed.backbone import Backbone, devices
-from embed.backbone.weights import locate_backbone
+from embed.backbone import Backbone, torch_devices
+from embed.backbone.weight_files import locate_backbone
 from embed.extraction import extract_tokens
 from mmists_jax import InputError
 from mmists_jax.config import DataConfig, EmbedConfig
 from mmists_jax.embeddings.spec import EmbeddingSpec
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 from tests.support import tiny_models
 from tests.support.plain_forward import PlainForward
 
@@ -132,7 +132,7 @@ def test_bfloat16_tokens_match_float32_in_any_batch(data, tiny, family, side, am
 @pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_precision_uses_bfloat16_only_with_cpu_support(native, dtype, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert devices.get_precision_options("auto", torch.device("cpu"))["dtype"] == dtype
+    assert torch_devices.get_precision_options("auto", torch.device("cpu"))["dtype"] == dtype
 
 
 def drop_weight(directory):
@@ -203,7 +203,7 @@ def four_gpus(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
     monkeypatch.setattr(torch.accelerator, "set_device_index", current.append)
-    for name in devices.RANK_VARIABLES:
+    for name in torch_devices.RANK_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     return current
 
@@ -221,8 +221,8 @@ def four_gpus(monkeypatch):
 def test_select_device_gives_each_worker_one_gpu(four_gpus, monkeypatch, environment, index):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    device = devices.select_device()
-    with devices.open_parallel_map(device, 1) as each:
+    device = torch_devices.select_device()
+    with torch_devices.open_parallel_map(device, 1) as each:
         list(each(str, [0]))
     assert device == torch.device("cuda", index)
     assert four_gpus == ([index, index] if index else [])
@@ -231,4 +231,4 @@ def test_select_device_gives_each_worker_one_gpu(four_gpus, monkeypatch, environ
 def test_select_device_rejects_non_integer_rank(four_gpus, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "first")
     with pytest.raises(InputError, match="LOCAL_RANK is 'first'"):
-        devices.select_device()
+        torch_devices.select_device()

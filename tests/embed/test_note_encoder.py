@@ -3,12 +3,12 @@ import pytest
 import torch
 
 from embed.backbone import NoteEncoder
-from embed.backbone.notes import MAX_CHUNK_TOKEN_COUNT
+from embed.backbone.note_encoder import MAX_CHUNK_TOKEN_COUNT
 from embed.extraction import extract_tokens
 from mmists_jax import InputError
 from mmists_jax.config import DataConfig, EmbedConfig, load_config
 from mmists_jax.embeddings.spec import EmbeddingSpec, NoteSpec, build_spec
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 from tests.support import tiny_models
 from tests.support.plain_forward import PlainForward
 

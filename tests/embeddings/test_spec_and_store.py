@@ -16,7 +16,7 @@ from mmists_jax.embeddings import image
 from mmists_jax.embeddings.prompt import format_statistics_lines
 from mmists_jax.embeddings.spec import EmbeddingSpec
 from mmists_jax.embeddings.store import TokenStore, UnusableStoreError
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 
 WINDOWS = DataConfig(history="24h", horizon="6h", stride="12h", limit=6)
 

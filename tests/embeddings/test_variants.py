@@ -12,8 +12,8 @@ from mmists_jax.embeddings import image
 from mmists_jax.embeddings.extractor import load_extractor
 from mmists_jax.embeddings.prompt import IMAGE_PARTS
 from mmists_jax.embeddings.spec import EmbeddingSpec
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 from mmists_jax.reporting import page
-from mmists_jax.sources.loading import load_dataset
 
 COMPLETE_INPUT = {
     "image part": IMAGE_PARTS["channels"],

@@ -4,7 +4,7 @@ import pytest
 
 from mmists_jax.config import DataConfig
 from mmists_jax.evaluation.baselines import BaselineParameters, score_baselines
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 from tests.support.tables import DAYS, build_frame
 
 

@@ -7,14 +7,14 @@ import pytest
 
 from mmists_jax import InputError
 from mmists_jax.config import DataConfig
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.splits import SPLITS
 from mmists_jax.evaluation.metrics import compute_error_sums
+from mmists_jax.io.reading import InputTables
+from mmists_jax.io.tabular.forecast_reader import read_forecasts
+from mmists_jax.io.window_export import export_dataset
+from mmists_jax.preprocessing.dataset_builder import load_dataset, load_for_task
 from mmists_jax.reporting.tables import format_comparison, format_result
-from mmists_jax.sources.export import export_dataset
-from mmists_jax.sources.loading import load_dataset, load_for_task
-from mmists_jax.sources.reading import GivenTables
-from mmists_jax.tabular.forecasts import read_forecasts
 from tests.support.commands import run_command
 
 DAY = DataConfig(history="24h", horizon="6h")
@@ -62,7 +62,7 @@ def test_export_matches_source_rows(exported, vitals, notes):
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_export_writes_statics_zones_and_empty_split(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(
-        Samples, "iterate_chunks", functools.partialmethod(Samples.iterate_chunks, rows=5)
+        WindowSet, "iterate_chunks", functools.partialmethod(WindowSet.iterate_chunks, rows=5)
     )
     times = pd.date_range("2024-01-01", periods=6, freq="h", tz="Asia/Kolkata")
     table = pd.concat(
@@ -208,6 +208,6 @@ def test_error_sums_pool_group_ids(vitals):
 
     for other, groups in [(table, data.samples.table.groups), (vitals, None)]:
         assert (
-            load_for_task(config, data.task, GivenTables(other), split=False).samples.table.groups
+            load_for_task(config, data.task, InputTables(other), split=False).samples.table.groups
             == groups
         )

@@ -11,10 +11,10 @@ from mmists_jax import Forecaster, InputError
 from mmists_jax.config import DataConfig
 from mmists_jax.data.dataset import find_trained_windows
 from mmists_jax.data.overlap import find_last_known_times
+from mmists_jax.io.reading import InputTables
+from mmists_jax.io.window_export import export_dataset
+from mmists_jax.preprocessing.dataset_builder import load_dataset, load_for_task
 from mmists_jax.reporting.tables import format_result
-from mmists_jax.sources.export import export_dataset
-from mmists_jax.sources.loading import load_dataset, load_for_task
-from mmists_jax.sources.reading import GivenTables
 from tests.support.commands import SMALL
 from tests.support.tables import HOURS, build_frame, build_ids
 
@@ -67,15 +67,15 @@ def test_find_trained_windows_keeps_later_rows_of_training_ids():
     config, ends = DataConfig(history="6", horizon="2"), 3 + np.arange(40).repeat(30) // 2
     data = load_dataset(config, table[table["time"] < ends])
     match_rows = functools.partial(find_last_known_times, digests=data.compute_training_digests())
-    samples = load_for_task(config, data.task, GivenTables(table), split=False).samples
+    samples = load_for_task(config, data.task, InputTables(table), split=False).samples
     record = samples.windows["record"]
-    first_target = samples.future.time[samples.windows["queries"][:, 0]]
+    first_target = samples.target_rows.time[samples.windows["queries"][:, 0]]
     expected = np.isin(record, data["train"].windows["record"]) & (first_target < 3 + record // 2)
     actual = find_trained_windows(samples, data.task, match_rows)
     np.testing.assert_array_equal(actual, expected)
 
     truncated = load_for_task(
-        config, data.task, GivenTables(table[table["time"] < 13]), split=False
+        config, data.task, InputTables(table[table["time"] < 13]), split=False
     ).samples
     record = truncated.windows["record"]
     is_trained = find_trained_windows(truncated, data.task, match_rows)
@@ -87,11 +87,11 @@ def test_find_trained_windows_survives_thinning_and_rounding(split_by):
     table = build_frame(build_ids(40), range(40))
     config = DataConfig(history="6", horizon="2", split_by=split_by)
     data = load_dataset(config, table)
-    other = load_for_task(config, data.task, GivenTables(table[::3].round({"value": 1})))
+    other = load_for_task(config, data.task, InputTables(table[::3].round({"value": 1})))
     is_trained = find_trained_windows(other.samples, data.task, data.match_training_rows)
     np.testing.assert_array_equal(is_trained, other.split == 0)
     unrelated = load_for_task(
-        config, data.task, GivenTables(table.assign(value=table["value"].values[::-1]))
+        config, data.task, InputTables(table.assign(value=table["value"].values[::-1]))
     )
     assert not find_trained_windows(unrelated.samples, data.task, data.match_training_rows).any()
 

@@ -19,7 +19,7 @@ HISTORIES = {
     "rain": lambda random, n: random.exponential(3, n) * (random.random(n) < 0.3),
     "rare": lambda random, n: 40.0 * (random.random(n) < 0.03),
     "constant": lambda random, n: np.full(n, random.choice([0, 7.5, -2])),
-    "setting": lambda random, n: random.choice([0.4, 0.5, 0.7], 4).repeat(n)[:: 4],
+    "setting": lambda random, n: random.choice([0.4, 0.5, 0.7], 4).repeat(n)[::4],
     "rounded": lambda random, n: (36.8 + random.normal(0, 0.2, n)).round(1),
     "decay": lambda random, n: 90 * np.exp(-np.arange(n) / 6),
     "code": lambda random, n: np.where(random.random(n) < 0.1, -999, random.normal(80, 3, n)),

@@ -3,19 +3,19 @@ import types
 
 import numpy as np
 import pytest
-
-from mmists_jax.config import DataConfig
-from mmists_jax.data.forecasts import Forecasts
-from mmists_jax.data.levels import KNOT_LOGITS
-from mmists_jax.data.ragged import compute_offsets
-from mmists_jax.data.samples import PriorForecasts
-from mmists_jax.evaluation.metrics import score_forecasts
-from mmists_jax.features.naive import compute_naive_forecasts
 from mmists_jax.inference.blending import apply_blend, fit_blend
 from mmists_jax.inference.calibration import apply_calibration, fit_calibration
 from mmists_jax.inference.point_masses import add_point_masses
 from mmists_jax.inference.shrinkage import WindowCounter
-from mmists_jax.sources.loading import load_dataset
+
+from mmists_jax.config import DataConfig
+from mmists_jax.data.forecasts import Forecasts
+from mmists_jax.data.levels import KNOT_LOGITS
+from mmists_jax.data.naive import compute_naive_forecasts
+from mmists_jax.data.samples import PriorForecasts
+from mmists_jax.evaluation.metrics import score_forecasts
+from mmists_jax.preprocessing.dataset_builder import load_dataset
+from mmists_jax.runtime.ragged import compute_offsets
 from tests.support.forecasts import build_queries
 from tests.support.tables import build_frame, build_ids
 

@@ -12,10 +12,11 @@ import jax
 import pytest
 import torch
 
-from embed.backbone import devices as torch_devices
-from embed.backbone.weights import locate_backbone
-from mmists_jax import InputError, devices
-from mmists_jax.model.mmists import has_native_bfloat16
+from embed.backbone import torch_devices as torch_devices
+from embed.backbone.weight_files import locate_backbone
+from mmists_jax import InputError
+from mmists_jax.runtime import devices
+from mmists_jax.runtime.devices import has_native_bfloat16
 
 COMPILING_SCRIPT = """
 from mmists_jax.cli import runner

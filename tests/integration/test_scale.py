@@ -17,8 +17,8 @@ from mmists_jax.config import load_config
 from mmists_jax.embeddings.release import Release
 from mmists_jax.embeddings.spec import EmbeddingSpec
 from mmists_jax.embeddings.store import TokenStore, compute_store_size
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 from mmists_jax.runs.directory import RunDirectory
-from mmists_jax.sources.loading import load_dataset
 from tests.support.commands import IN_PROMPT, NO_PRIOR, SMALL, to_options
 from tests.support.processes import (
     assert_memory_below,

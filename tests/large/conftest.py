@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from mmists_jax.data import chunks, spill
-from mmists_jax.tabular import batches, encoding
+from mmists_jax.io.tabular import batches, encoding
+from mmists_jax.runtime import chunks, spill
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from mmists_jax import InputError
 from mmists_jax.config import DataConfig
 from mmists_jax.data.overlap import find_last_known_times
 from mmists_jax.evaluation.baselines import BaselineParameters, score_baselines
-from mmists_jax.prior.statistics import compute_variable_statistics
-from mmists_jax.prior.statistics_sources import PastStatistics
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.models.priors.statistics import compute_variable_statistics
+from mmists_jax.models.priors.statistics_sources import PastStatistics
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 
 ROW_COUNT = 400
 TIME_FORMATS = {

@@ -9,9 +9,9 @@ import pytest
 from mmists_jax import Forecaster
 from mmists_jax.config import DataConfig
 from mmists_jax.data import dataset as dataset_module
-from mmists_jax.prior import statistics
-from mmists_jax.sources.loading import load_dataset
-from mmists_jax.tabular.table_reader import read_table
+from mmists_jax.io.tabular.table_reader import read_table
+from mmists_jax.models.priors import statistics
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 from tests.large import random_tables
 from tests.large.random_tables import FAULTS, FORMATS, describe_outcome
 from tests.support.commands import SMALL

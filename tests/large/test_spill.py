@@ -12,9 +12,9 @@ import pytest
 
 from mmists_jax import InputError
 from mmists_jax.config import DataConfig
-from mmists_jax.data import chunks, spill
-from mmists_jax.data.sorting import iterate_partitions
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.preprocessing.dataset_builder import load_dataset
+from mmists_jax.runtime import chunks, spill
+from mmists_jax.runtime.sorting import iterate_partitions
 from tests.large import random_tables
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc/self")

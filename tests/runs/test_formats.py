@@ -10,7 +10,7 @@ import pytest
 
 from mmists_jax import Forecaster, InputError
 from mmists_jax.config import load_config
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.preprocessing.dataset_builder import load_dataset
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
 UNFINISHED = Path(__file__).parents[1] / "format_1_unfinished"

@@ -6,8 +6,8 @@ import stat
 import pytest
 
 from mmists_jax.config import DataConfig
-from mmists_jax.filesystem import get_cache_directory
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.preprocessing.dataset_builder import load_dataset
+from mmists_jax.runtime.filesystem import get_cache_directory
 from tests.support.tables import HOURS, build_frame
 
 

@@ -2,7 +2,7 @@
 
 import jax
 
-from mmists_jax.devices import Devices
+from mmists_jax.runtime.devices import Devices
 from mmists_jax.training.dispatch import Dispatcher
 from mmists_jax.training.epochs import EpochPlanner
 

@@ -4,8 +4,8 @@ import pytest
 
 from mmists_jax import Forecaster, InputError
 from mmists_jax.config import DataConfig
-from mmists_jax.sources.folds import build_folds
-from mmists_jax.sources.reading import GivenTables
+from mmists_jax.io.reading import InputTables
+from mmists_jax.preprocessing.folds import build_folds
 from mmists_jax.training.loop import Trainer
 from tests.support.commands import NO_PRIOR, SMALL, call_main, to_options
 from tests.support.tables import HOURS, build_frame, build_ids
@@ -60,7 +60,7 @@ def test_command_resumes_finished_folds(tmp_path, monkeypatch):
 
 def test_id_folds_test_each_group_once():
     table = TABLE.assign(family=TABLE["id"].str[-2:].astype(int) // 2)
-    folds = build_folds(DataConfig(group_column="family", **LENGTHS), GivenTables(table), 3)
+    folds = build_folds(DataConfig(group_column="family", **LENGTHS), InputTables(table), 3)
     assert (sum(fold.is_tested for fold in folds) == 1).all()
     for dataset, is_tested, _ in folds:
         parts = dataset["train"], dataset["val"], dataset.samples[is_tested]

@@ -7,16 +7,16 @@ import pytest
 from tqdm import tqdm
 
 from mmists_jax import Forecaster
-from mmists_jax.batching.batcher import Batcher
-from mmists_jax.batching.layout import Layout
 from mmists_jax.config import load_config
 from mmists_jax.data.levels import KNOT_LEVELS
-from mmists_jax.data.ragged import compute_offsets
-from mmists_jax.data.samples import PriorForecasts, Samples
+from mmists_jax.data.samples import PriorForecasts, WindowSet
 from mmists_jax.embeddings.release import Release
-from mmists_jax.embeddings.scaling import TokenScaling
 from mmists_jax.embeddings.store import ShuffledStore, States, TokenStore
-from mmists_jax.sources.loading import load_dataset
+from mmists_jax.embeddings.token_scaling import TokenScaling
+from mmists_jax.models.mmists.batching.batcher import Batcher
+from mmists_jax.models.mmists.batching.layout import Layout
+from mmists_jax.preprocessing.dataset_builder import load_dataset
+from mmists_jax.runtime.ragged import compute_offsets
 from mmists_jax.training import device_dispatch, loop
 from mmists_jax.training.device_dispatch import DeviceDispatcher
 from mmists_jax.training.dispatch import TargetSampling
@@ -53,7 +53,7 @@ def attach_random_prior(samples):
     windows["prior_row"], random = offsets[:-1], np.random.default_rng(0)
     knots, hidden = (random.random((offsets[-1], n)) for n in (len(KNOT_LEVELS), WIDTH))
     prior = PriorForecasts(knots, hidden.astype(np.float16), knots[:, 0] > 0, knots[:, 0])
-    return Samples(samples.table, samples.future, windows, prior)
+    return WindowSet(samples.table, samples.target_rows, windows, prior)
 
 
 @pytest.mark.parametrize("is_resident", [True, False])

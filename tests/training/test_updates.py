@@ -41,7 +41,7 @@ def measure_effect(model, day):
 
 def get_scored_times(model, *tables):
     samples = model.load_evaluation_data(*tables, split="test").samples
-    return pd.to_datetime(samples.future.time[samples.locate_queries()], unit="s")
+    return pd.to_datetime(samples.target_rows.time[samples.locate_queries()], unit="s")
 
 
 @pytest.fixture(scope="module")

@@ -19,10 +19,10 @@ from mmists_jax.data.levels import (
     compute_mean,
     compute_pinball_loss,
 )
-from mmists_jax.data.samples import Samples
-from mmists_jax.features.naive import compute_naive_forecasts
+from mmists_jax.data.naive import compute_naive_forecasts
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.inference.postprocessing.shrinkage import WindowCounter
-from mmists_jax.prior.base import Prior
+from mmists_jax.models.priors.base import Prior
 
 # The mean mixes the model, the prior, the last value and the history's mean. The knots mix the
 # first two.
@@ -41,7 +41,7 @@ class Blend:
 
     weights: Float[np.ndarray, "variables 5"]
 
-    def apply(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+    def apply(self, forecasts: Forecasts, samples: WindowSet) -> Forecasts:
         weights = self.weights[forecasts.queries.variable]
         prior = samples.gather_prior_forecasts().knots
         differences = _stack_means(forecasts, prior, samples) - forecasts.point[:, None]
@@ -51,7 +51,7 @@ class Blend:
 
 
 def fit_blend(
-    forecasts: Forecasts, samples: Samples, counter: WindowCounter, prior: Prior
+    forecasts: Forecasts, samples: WindowSet, counter: WindowCounter, prior: Prior
 ) -> Blend:
     """Returns the blend with the least error on validation `samples`, which `prior` forecast."""
     queries = forecasts.queries
@@ -84,7 +84,7 @@ def fit_blend(
 
 
 def _stack_means(
-    forecasts: Forecasts, prior_knots: Float[np.ndarray, "queries knots"], samples: Samples
+    forecasts: Forecasts, prior_knots: Float[np.ndarray, "queries knots"], samples: WindowSet
 ) -> Float[np.ndarray, "queries 4"]:
     naive = compute_naive_forecasts(samples)
     naive = np.where(np.isnan(naive), forecasts.point[:, None], naive)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.levels import KNOT_LEVELS, KNOT_LOGITS, MEDIAN_KNOT, compute_logits
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.inference.postprocessing.shrinkage import WindowCounter
 
@@ -33,7 +33,7 @@ class Calibration:
     terms: Float[np.ndarray, "variables leads 4"]
     horizon: float
 
-    def apply(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+    def apply(self, forecasts: Forecasts, samples: WindowSet) -> Forecasts:
         queries = forecasts.queries
         lead_weights = _compute_interpolation_weights(queries.time / self.horizon, LEAD_FRACTIONS)
         by_level = np.einsum("ql,qlc->qc", lead_weights, self.terms[queries.variable])

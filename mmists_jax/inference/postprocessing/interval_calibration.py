@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.levels import DEFAULT_LEVELS
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 
 # A variable with fewer validation targets than this shares the calibration of all variables.
 MIN_CALIBRATION_TARGET_COUNT = 30
@@ -19,7 +19,7 @@ class IntervalCalibration:
 
     factors: Float[np.ndarray, "variables 2"]
 
-    def apply(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+    def apply(self, forecasts: Forecasts, samples: WindowSet) -> Forecasts:
         knots = forecasts.knots.copy()
         median = knots[:, 1:2]
         knots[:, ::2] = median + (knots[:, ::2] - median) * self.factors[forecasts.queries.variable]

@@ -10,8 +10,8 @@ from jaxtyping import Float, Int
 
 from mmists_jax.data.forecasts import GRID_TOLERANCE, Forecasts
 from mmists_jax.data.histories import Histories
-from mmists_jax.data.ragged import find_run_starts
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
+from mmists_jax.runtime.ragged import find_run_starts
 
 MIN_FREQUENCY = 0.25
 # A value attracts the knots within this fraction of their range, times its frequency.
@@ -26,7 +26,7 @@ RARE_CAPTURE_FRACTION = 0.1
 class PointMasses:
     """A `Postprocessor` for a history's mode and last value, and for a discrete history's grid."""
 
-    def apply(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+    def apply(self, forecasts: Forecasts, samples: WindowSet) -> Forecasts:
         parts = []
         for chunk in samples.iterate_chunks():
             queries = chunk.gather_queries()
@@ -49,7 +49,7 @@ class RareChanges:
     for any knot to show become the distribution's `tails`.
     """
 
-    def apply(self, forecasts: Forecasts, samples: Samples) -> Forecasts:
+    def apply(self, forecasts: Forecasts, samples: WindowSet) -> Forecasts:
         tails = samples.gather_prior_forecasts().tails
         value, _, _, low_size, high_size = tails.T[:, :, None]
         # A side with no change has the other's size.

@@ -3,14 +3,14 @@
 import numpy as np
 from jaxtyping import Int
 
-from mmists_jax.data.samples import Samples
+from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 
 
 class WindowCounter:
     """The windows of one id are correlated, and in a split by time so are those of one date."""
 
-    def __init__(self, samples: Samples, task: Task) -> None:
+    def __init__(self, samples: WindowSet, task: Task) -> None:
         windows = samples.windows
         is_by_id = task.cutoffs is None
         self._cluster = windows["record"] if is_by_id else windows["origin"] // task.horizon

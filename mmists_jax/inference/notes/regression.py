@@ -1,0 +1,190 @@
+"""Cross-validated ridge regressions of one variable, on notes' texts and on their timing.
+
+Folds below VALIDATION_FOLD divide the train split. Each is predicted from the others, which
+chooses the penalties, and the validation fold is predicted from all of them.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+from jaxtyping import Bool, Float, Int
+
+from mmists_jax.inference.notes.pairs import TARGET_COUNT, TIMING_KNOTS, VIEW_COUNT, NoteQueryPairs
+
+VALIDATION_FOLD = 4
+# The folds that each model is fitted to. Model i predicts fold i, and the last has every fold.
+FITTED_FOLDS = ~np.eye(VALIDATION_FOLD + 2, VALIDATION_FOLD + 1, dtype=bool)
+FITTED_FOLDS[:-1, VALIDATION_FOLD] = False
+COMPONENT_COUNT = 1024
+TEXT_PENALTIES, TIMING_PENALTIES = np.geomspace(1e-4, 1e-1, 7), np.geomspace(1e-4, 10, 11)
+# A text column is kept if its out-of-fold correlation is this many standard errors above 0.
+MIN_Z_SCORE = 1.5
+# The timing effect's prior is a sum of Gaussian kernels of these lengths, in knots.
+TIMING_LENGTHS = (1, 4, 16)
+
+
+class TextFeatures:
+    """The notes' standardised principal components, and each model's decomposition of them."""
+
+    def __init__(
+        self,
+        vectors: Float[np.ndarray, "notes width"],
+        is_shown: Bool[np.ndarray, "folds notes"],
+    ) -> None:
+        """Overwrites `vectors`. `is_shown` marks the notes in the histories of each fold."""
+        is_training = np.asarray(is_shown[:VALIDATION_FOLD].any(axis=0))
+        self._mean, spread = (
+            f(vectors, axis=0, where=is_training[:, None]) for f in (np.mean, np.std)
+        )
+        gain = 1 / (spread + 0.1 * spread.mean() + 1e-12)
+        vectors -= self._mean
+        vectors *= gain
+        axes = _find_principal_axes(vectors[is_training])
+        self.values = vectors @ axes
+        norm = np.sqrt((self.values[is_training] ** 2).sum(axis=1).mean()) + 1e-6
+        self.values /= norm
+        self._projection, self.is_shown, self._models = gain[:, None] * axes / norm, is_shown, []
+        for folds in FITTED_FOLDS:
+            x = self.values[is_shown[folds].any(axis=0)]
+            mean = x.sum(axis=0) / max(1, len(x))
+            x -= mean
+            variances, basis = scipy.linalg.eigh(x.T @ x / max(1, len(x)), driver="evd")
+            self._models.append((mean, variances.clip(min=0), basis, max(1, len(x))))
+
+    def solve_ridge(
+        self, model: int, targets: Float[np.ndarray, "notes columns"]
+    ) -> tuple[Float[np.ndarray, "penalties components columns"], Float[np.ndarray, " components"]]:
+        """Returns weights, and the mean that they apply around. Other notes' targets must be 0."""
+        mean, variances, basis, count = self._models[model]
+        covariance = (self.values.T @ targets - np.outer(mean, targets.sum(axis=0))) / count
+        gains = (1 / (variances + TEXT_PENALTIES[:, None])).astype(np.float32)
+        return basis @ (gains[..., None] * (basis.T @ covariance)), mean
+
+    def to_vector_weights(
+        self,
+        weights: Float[np.ndarray, "periods components columns"],
+        biases: Float[np.ndarray, "periods columns"],
+    ) -> tuple[Float[np.ndarray, "periods width columns"], Float[np.ndarray, "periods columns"]]:
+        """The same scores, as a linear function of the stored vectors."""
+        expanded = (self._projection @ weights).astype(np.float32)
+        return expanded, biases - self._mean @ expanded
+
+
+class TextFit(NamedTuple):
+    """Weights and biases are of the last two models. A column is a view and a target."""
+
+    columns: Float[np.ndarray, "queries columns"]  # out-of-fold corrections; 0 if not significant
+    weights: Float[np.ndarray, "2 components columns"]
+    biases: Float[np.ndarray, "2 columns"]
+
+
+def fit_text(
+    noted: NoteQueryPairs,
+    targets: Float[np.ndarray, "queries targets"],
+    ranges: Float[np.ndarray, "2 targets"],
+    fold: Int[np.ndarray, " queries"],
+    features: TextFeatures,
+) -> TextFit:
+    """`noted.views.note` indexes `features`. A note is regressed on its queries' mean target."""
+    query, note, view, weight = noted.views
+    is_training, note_count = fold < VALIDATION_FOLD, len(features.values)
+    mean_target = targets[is_training].mean(axis=0)
+    centered = targets - mean_target
+    query_to_note = scipy.sparse.csr_array(
+        (weight, (note * VIEW_COUNT + view, query)), (note_count * VIEW_COUNT, len(fold))
+    )
+
+    def average_targets(is_used: Bool[np.ndarray, " queries"]) -> Float[np.ndarray, "notes _"]:
+        sums = query_to_note @ (np.column_stack([centered, np.ones(len(fold))]) * is_used[:, None])
+        sums, counts = np.split(sums.reshape(note_count, VIEW_COUNT, -1), [-1], axis=2)
+        typical = counts.sum(axis=0) / (counts > 0).sum(axis=0).clip(min=1)
+        return (2 * sums / (counts + typical + 1e-12)).reshape(note_count, -1).astype(np.float32)
+
+    solutions = [
+        features.solve_ridge(model, average_targets(folds[fold]))
+        for model, folds in enumerate(FITTED_FOLDS)
+    ]
+    moments = np.zeros((3, len(TEXT_PENALTIES), VIEW_COUNT * TARGET_COUNT))
+    for index, (weights, mean) in enumerate(solutions[:VALIDATION_FOLD]):
+        rows = features.is_shown[index]
+        scores = (features.values[rows] - mean) @ weights
+        products = scores * average_targets(fold == index)[rows]
+        moments += [x.sum(axis=1) for x in (products, products**2, scores**2)]
+    covariance, product_squares, variance = moments
+    explained = (covariance.clip(min=0) ** 2 / (variance + 1e-30)).reshape(
+        -1, VIEW_COUNT, TARGET_COUNT
+    )
+    best = np.tile(explained.sum(axis=1).argmax(axis=0), VIEW_COUNT)  # a penalty for each target
+    column = np.arange(len(best))
+    is_significant = (covariance > MIN_Z_SCORE * np.sqrt(product_squares))[best, column]
+    chosen = np.stack([weights[best, :, column].T for weights, _ in solutions])
+    offsets = np.stack([-mean @ chosen[model] for model, (_, mean) in enumerate(solutions)])
+
+    scores = np.zeros((len(query), TARGET_COUNT))
+    for index in range(VALIDATION_FOLD + 1):
+        of_notes, rows = features.values @ chosen[index] + offsets[index], fold[query] == index
+        scores[rows] = of_notes.reshape(note_count, VIEW_COUNT, -1)[note[rows], view[rows]]
+    # Ridge scores are shrunk. They are compared with the forecast, so they need their full scale.
+    pooled = _sum_by_view(noted, scores * weight[:, None])[is_training]
+    presence = _sum_by_view(noted, weight[:, None])[is_training]
+    slope = (pooled * presence * centered[is_training, None]).sum(axis=0)
+    slope = (slope / ((pooled**2).sum(axis=0) + 1e-12)).clip(min=0)
+    mean_target[0] = 0  # the model's bias is no effect of a text
+    terms = noted.compute_text_terms(scores * slope[view] + mean_target, ranges)
+    columns = _sum_by_view(noted, terms).reshape(len(fold), -1) * is_significant
+    biases = offsets[-2:] * slope.ravel() + np.tile(mean_target, VIEW_COUNT)
+    return TextFit(columns, chosen[-2:] * slope.ravel(), biases)
+
+
+def fit_timing(
+    noted: NoteQueryPairs,
+    residual: Float[np.ndarray, " queries"],
+    fold: Int[np.ndarray, " queries"],
+) -> tuple[Float[np.ndarray, " queries"], Float[np.ndarray, "2 knots"]]:
+    """Returns out-of-fold corrections, and the weights of the last two models."""
+    query, _, knot, weight = noted.timing
+    design = scipy.sparse.csr_array((weight, (query, knot)), (len(fold), len(TIMING_KNOTS)))
+    parts = [(design[fold == i], residual[fold == i]) for i in range(VALIDATION_FOLD + 1)]
+    grams = np.stack([(x.T @ x).toarray() for x, _ in parts])
+    covariances, factor = np.stack([x.T @ y for x, y in parts]), _get_timing_factor()
+    solutions = []
+    for folds in FITTED_FOLDS:
+        variances, basis = np.linalg.eigh(factor.T @ grams[folds].sum(axis=0) @ factor)
+        basis, penalties = factor @ basis, TIMING_PENALTIES * max(1, folds[fold].sum())
+        gains = 1 / (variances.clip(min=0)[:, None] + penalties)
+        solutions.append(basis @ (gains * (covariances[folds].sum(axis=0) @ basis)[:, None]))
+    predictions = np.zeros((len(fold), len(TIMING_PENALTIES)))
+    for index, (x, _) in enumerate(parts):
+        predictions[fold == index] = x @ solutions[index]
+    best = ((residual[:, None] - predictions)[fold < VALIDATION_FOLD] ** 2).sum(axis=0).argmin()
+    column = predictions[:, best].clip(residual.min(initial=0), residual.max(initial=0))
+    return column * noted.units[:, 0], np.stack(solutions[-2:])[..., best]
+
+
+@functools.cache
+def _get_timing_factor() -> Float[np.ndarray, "knots rank"]:
+    """A square root of the prior's covariance between knots."""
+    distance = np.subtract.outer(*[np.arange(len(TIMING_KNOTS))] * 2)
+    kernel = np.mean([np.exp(-0.5 * (distance / length) ** 2) for length in TIMING_LENGTHS], axis=0)
+    variances, basis = np.linalg.eigh(kernel)
+    return (basis * np.sqrt(variances.clip(min=0)))[:, variances > 2e-3 * variances.max()]
+
+
+def _sum_by_view(
+    noted: NoteQueryPairs, values: Float[np.ndarray, "entries width"]
+) -> Float[np.ndarray, "queries views width"]:
+    cell, size = noted.views.query * VIEW_COUNT + noted.views.column, len(noted.rows) * VIEW_COUNT
+    sums = np.column_stack([np.bincount(cell, column, size) for column in values.T])
+    return sums.reshape(len(noted.rows), VIEW_COUNT, -1)
+
+
+def _find_principal_axes(x: Float[np.ndarray, "notes width"]) -> Float[np.ndarray, "width rank"]:
+    """An orthonormal basis of nearly the leading components, by randomised subspace iteration."""
+    rank = min(COMPONENT_COUNT, *x.shape)
+    axes = x.T @ np.random.default_rng(0).standard_normal((len(x), rank), np.float32)
+    # LU keeps the columns independent, for a fraction of QR's cost. SciPy's stay in float32.
+    axes = x.T @ (x @ scipy.linalg.lu(axes, permute_l=True)[0])
+    return np.asarray(scipy.linalg.qr(axes, mode="economic")[0])

@@ -1,0 +1,1 @@
+"""From files to a `Table`, and from tables to files."""

@@ -1,0 +1,1 @@
+"""The networks: MM-ISTS, the priors, and the layers that they share."""

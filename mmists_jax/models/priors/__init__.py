@@ -1,0 +1,1 @@
+"""Pretrained networks that forecast any series without training. Start at `base.py`."""

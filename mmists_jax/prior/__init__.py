@@ -1,1 +1,0 @@
-"""The pretrained prior: a network that forecasts any one series without training."""

@@ -1,0 +1,1 @@
+"""Files, devices, compiled programs and arrays that may exceed memory."""
