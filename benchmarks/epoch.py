@@ -40,7 +40,8 @@ def time_epochs(trainer: loop.Trainer) -> float:
 def print_timings(trainer: loop.Trainer) -> None:
     started = time.perf_counter()
     trainer.prepare_training()
-    preparation, epoch = time.perf_counter() - started, time_epochs(trainer)
+    preparation = time.perf_counter() - started
+    epoch = time_epochs(trainer)
     example = trainer.dispatcher.build_example_stack()
     trainer.steps = lambda state, *_: (state, 0.0)
     trainer.dispatcher.program = lambda *_: example

@@ -26,7 +26,9 @@ from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.spec import EmbeddingSpec
 from mmists_jax.preprocessing.dataset_builder import load_dataset
 
-ROUNDS, OUR_SAMPLES, STOCK_SAMPLES = 3, 120, 2
+ROUNDS = 3
+OUR_SAMPLES = 120
+STOCK_SAMPLES = 2
 
 
 class Stock:
@@ -68,7 +70,9 @@ def main() -> None:
     stock = Stock(spec, backbone)
     stock(dataset.samples[:1])
 
-    mmists_seconds, stock_seconds, random = [], [], np.random.default_rng(0)
+    mmists_seconds = []
+    stock_seconds = []
+    random = np.random.default_rng(0)
     for _ in range(ROUNDS):
         samples = dataset.samples[random.permutation(len(dataset.samples))[:OUR_SAMPLES]]
         with tempfile.TemporaryDirectory() as directory:
@@ -78,7 +82,8 @@ def main() -> None:
         started = time.perf_counter()
         stock(samples[:STOCK_SAMPLES])
         stock_seconds.append((time.perf_counter() - started) / STOCK_SAMPLES)
-    fast, slow = statistics.median(mmists_seconds), statistics.median(stock_seconds)
+    fast = statistics.median(mmists_seconds)
+    slow = statistics.median(stock_seconds)
     print(f"mmists {fast:.3f} s a sample, stock {slow:.2f} s: {slow / fast:.1f} times as fast")
 
 

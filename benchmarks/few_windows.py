@@ -42,11 +42,13 @@ def select_pool(dataset: Dataset, train_count: int) -> Dataset:
 
 
 def score_arm(config: Config, pool: Dataset, train_count: int) -> metrics.ErrorSums:
-    store, split = prepare_tokens(config, pool, None), pool.split.copy()
+    store = prepare_tokens(config, pool, None)
+    split = pool.split.copy()
     order = np.random.default_rng(config.train.seed).permutation(np.flatnonzero(split == 0))
     split[order[train_count:]] = UNUSED
     with tempfile.TemporaryDirectory() as directory:
-        run, layout = RunDirectory(Path(directory)), fit_layout(config, pool["train"], store)
+        run = RunDirectory(Path(directory))
+        layout = fit_layout(config, pool["train"], store)
         train_run(config, dataclasses.replace(pool, split=split), store, run, None, layout=layout)
         forecasts = TrainedModel(run.path).compute_forecasts(pool["test"], store)
     cluster = metrics.assign_clusters(pool["test"], pool.task)

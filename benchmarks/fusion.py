@@ -30,7 +30,8 @@ def main() -> None:
         attention, missing_rate, gate = fusion.inspect_fusion(
             forecaster.model, dataset["val"], store
         )
-        variables, sparse = forecaster.model.task.variables, missing_rate > SPARSE
+        variables = forecaster.model.task.variables
+        sparse = missing_rate > SPARSE
         print(
             f"{run.name}: a variable's strongest attention is {attention.max(axis=2).mean():.1%}, "
             f"where even is {1 / len(variables):.1%}. The MLLM's weight is "

@@ -39,7 +39,8 @@ STAGES = {
 
 def generate_batch(layout: str, row_count: int, random: np.random.Generator) -> pa.Table:
     """Shuffled rows. An id spans two days of one year, or with few ids, 4 s for each row."""
-    size, has_few_ids = min(row_count, BATCH_ROW_COUNT), layout == "few-ids"
+    size = min(row_count, BATCH_ROW_COUNT)
+    has_few_ids = layout == "few-ids"
     ids = random.integers(0, 4 if has_few_ids else row_count // 200, size)
     start = 1_700_000_000 + ids * 7919 % 31_536_000
     milliseconds = 1000 * start + random.integers(
@@ -66,7 +67,8 @@ def write_table(directory: Path, layout: str, row_count: int) -> Path:
         for index, batch in enumerate(batches):
             pyarrow.parquet.write_table(batch, directory / f"part-{index}.parquet")
         return directory
-    first, path = next(batches), directory / ("rows.csv" if layout == "csv" else "rows.parquet")
+    first = next(batches)
+    path = directory / ("rows.csv" if layout == "csv" else "rows.parquet")
     open_writer = pyarrow.csv.CSVWriter if layout == "csv" else pyarrow.parquet.ParquetWriter
     with open_writer(path, first.schema) as writer:
         writer.write_table(first)

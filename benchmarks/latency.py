@@ -18,7 +18,9 @@ from pathlib import Path
 
 from mmists_jax.io.demo_data import generate_vitals
 
-PATIENT_COUNT, FIT_ROUND_COUNT, PREDICT_ROUND_COUNT = 84, 2, 3
+PATIENT_COUNT = 84
+FIT_ROUND_COUNT = 2
+PREDICT_ROUND_COUNT = 3
 FIT_SCRIPT = """
 import sys
 from mmists_jax import Forecaster
@@ -28,7 +30,8 @@ model = Forecaster(history="24h", horizon="6h", mllm=False).fit(sys.argv[1], run
 
 def time_python(checkout: Path, directory: Path, cache: str, *arguments: str) -> float:
     environment = os.environ | {"PYTHONPATH": str(checkout), "MMISTS_CACHE": str(directory / cache)}
-    command, started = [sys.executable, *arguments], time.perf_counter()
+    command = [sys.executable, *arguments]
+    started = time.perf_counter()
     subprocess.run(command, cwd=directory, env=environment, capture_output=True, check=True)
     return time.perf_counter() - started
 

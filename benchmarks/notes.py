@@ -35,9 +35,13 @@ from mmists_jax.evaluation import metrics
 from mmists_jax.inference.notes.correction_fit import fit_note_correction
 from mmists_jax.io.demo_data import DESCRIPTION, generate_vitals
 
-PATIENT_COUNT, NOISE_NOTE_COUNT, NOISE_WORD_COUNT, VOCABULARY_SIZE = 150, 1000, 8, 5000
+PATIENT_COUNT = 150
+NOISE_NOTE_COUNT = 1000
+NOISE_WORD_COUNT = 8
+VOCABULARY_SIZE = 5000
 # The baseline takes the best of these on validation, for each variable.
-LATEST_NOTE_COUNTS, PENALTIES = (1, 3, 7), np.append(np.geomspace(0.1, 1e4, 11), np.inf)
+LATEST_NOTE_COUNTS = (1, 3, 7)
+PENALTIES = np.append(np.geomspace(0.1, 1e4, 11), np.inf)
 
 Splits = list[WindowSet]  # train, validation and the scored one
 
@@ -80,7 +84,8 @@ def correct_with_tfidf(
     splits: Splits, forecasts: list[Forecasts], tfidf: scipy.sparse.csr_array
 ) -> Float[np.ndarray, " queries"]:
     """Regresses each window's mean error in each variable."""
-    point, best_losses = forecasts[2].point.copy(), collections.defaultdict(lambda: np.inf)
+    point = forecasts[2].point.copy()
+    best_losses = collections.defaultdict(lambda: np.inf)
     for count in LATEST_NOTE_COUNTS:
         features = [average_latest_notes(part, tfidf, count) for part in splits]
         features = [x - features[0].mean(axis=0) for x in features]
@@ -102,7 +107,8 @@ def correct_with_tfidf(
 
 
 def replace_notes(splits: Splits, notes: Notes, history: float) -> Splits:
-    table, replaced = dataclasses.replace(splits[0].table, notes=notes), []
+    table = dataclasses.replace(splits[0].table, notes=notes)
+    replaced = []
     for part in splits:
         windows = part.windows.copy()
         for side, bound in enumerate((windows["origin"] - history, windows["origin"])):
@@ -123,11 +129,14 @@ def draw_noise_notes(samples: WindowSet, random: np.random.Generator) -> Notes:
 def score_seed(forecaster: Forecaster, split: str, seed: int) -> dict[str, float]:
     model, dataset, scored, store, _ = forecaster.load_evaluation_data(split=split)
     splits = [model.attach_prior(dataset["train"]), model.attach_prior(dataset["val"]), scored]
-    task, notes, random = model.task, scored.table.notes, np.random.default_rng(seed)
+    task = model.task
+    notes = scored.table.notes
+    random = np.random.default_rng(seed)
     forecasts = [model.compute_forecasts(part, None) for part in splits]
 
     def correct_forecasts(parts: Splits, read_vectors=store.read_vectors, shuffle_seed=None):
-        compute, arguments = model.compute_uncorrected_forecasts, (task, read_vectors, shuffle_seed)
+        compute = model.compute_uncorrected_forecasts
+        arguments = (task, read_vectors, shuffle_seed)
         correction = fit_note_correction(*parts[:2], compute, *arguments)
         corrected = correction.correct_forecasts(compute(parts[2]), parts[2], *arguments)
         return model.finish_forecasts(corrected, parts[2]).point
@@ -158,7 +167,9 @@ def main() -> None:
     parser.add_source()
     arguments = parser.parse_args()
     logging.getLogger("mmists").setLevel("ERROR")
-    settings, tables, rows = options.get_source_settings(arguments), (), {}
+    settings = options.get_source_settings(arguments)
+    tables = ()
+    rows = {}
     if not (arguments.config or settings.get("data.path")):
         settings |= {"data.history": "24h", "data.horizon": "6h", "data.description": DESCRIPTION}
         tables = generate_vitals(PATIENT_COUNT)

@@ -56,7 +56,8 @@ def compute_residual_fraction(
     x: np.ndarray, error: np.ndarray, sample: np.ndarray, variable: np.ndarray
 ) -> float:
     """At the best penalty, which all variables share. The probe corrects a sample's mean error."""
-    before, after = 0.0, np.zeros(len(PENALTIES))
+    before = 0.0
+    after = np.zeros(len(PENALTIES))
     for n in np.unique(variable):
         selected = error[variable == n]
         rows, row, counts = np.unique(
@@ -80,10 +81,12 @@ def main() -> None:
     arguments = parser.parse_args()
 
     forecaster = Forecaster.load(arguments.run)
-    model, task = forecaster.model, forecaster.model.task
+    model = forecaster.model
+    task = forecaster.model.task
     samples = forecaster.load_evaluation_data(split="val", mllm=False).samples[: arguments.samples]
     forecasts = model.compute_forecasts(samples, None)
-    queries, point = forecasts.queries, forecasts.point
+    queries = forecasts.queries
+    point = forecasts.point
     errors = [
         (queries.value - guess) / task.score_unit[queries.variable]
         for guess in (task.scaling.mean[queries.variable], point)
@@ -91,9 +94,11 @@ def main() -> None:
     for text in ["", *arguments.specs]:
         pairs = (setting.split("=") for setting in text.split(",") if setting)
         config = model.config.apply_settings({key: parse_yaml(value, key) for key, value in pairs})
-        spec, started = EmbeddingSpec(config.embed, config.data.description, task), time.monotonic()
+        spec = EmbeddingSpec(config.embed, config.data.description, task)
+        started = time.monotonic()
         store = extract_tokens(spec, samples, spec.get_store_directory(samples, None))
-        x, seconds = build_features(spec, samples, store), time.monotonic() - started
+        x = build_features(spec, samples, store)
+        seconds = time.monotonic() - started
         known, added = (
             compute_residual_fraction(x, e, queries.sample, queries.variable) for e in errors
         )

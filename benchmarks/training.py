@@ -29,7 +29,8 @@ def iterate_mmists_epochs(source: list[str]) -> Iterator[Epoch]:
         metrics = Path(directory, "run", "metrics.jsonl")
         command = [sys.executable, "-m", "mmists_jax.train", "--run", str(metrics.parent), *source]
         cold = os.environ | {"MMISTS_CACHE": directory, "JAX_COMPILATION_CACHE_DIR": directory}
-        started, seen = time.perf_counter(), 0
+        started = time.perf_counter()
+        seen = 0
         if "--no-mllm" not in source:
             extract = [sys.executable, "-m", "embed.extract", *source]
             subprocess.run(extract, env=cold, stderr=subprocess.DEVNULL, check=True)
@@ -47,7 +48,8 @@ def iterate_mmists_epochs(source: list[str]) -> Iterator[Epoch]:
 
 def iterate_peer_epochs(arguments: argparse.Namespace) -> Iterator[Epoch]:
     """It is stopped when it reaches the target."""
-    started, seconds = time.perf_counter(), float("nan")
+    started = time.perf_counter()
+    seconds = float("nan")
     with subprocess.Popen(shlex.split(arguments.peer), stdout=subprocess.PIPE, text=True) as peer:
         for line in peer.stdout:
             if found := re.search(arguments.peer_seconds, line):

@@ -76,8 +76,10 @@ def extract_tokens(
             for batch in group_by_length(costs[shard], backbone.batch_tokens)
         ]
         batches = [batch for batch in assigned if len(store.find_missing_samples(batch))]
-        assigned_count, remaining_count = sum(map(len, assigned)), sum(map(len, batches))
-        noun, assigned_text = backbone.noun, format_count(assigned_count, backbone.noun)
+        assigned_count = sum(map(len, assigned))
+        remaining_count = sum(map(len, batches))
+        noun = backbone.noun
+        assigned_text = format_count(assigned_count, backbone.noun)
         done_count = assigned_count - remaining_count
         name = f"Worker {worker.rank + 1} of {worker.workers}: " if worker != SINGLE_WORKER else ""
         action = f"Resuming after {done_count:,} of" if done_count else "Embedding"
@@ -154,7 +156,8 @@ def _report_progress(
     counts: Iterator[int], total: int, noun: str, work: Int[np.ndarray, " batches"]
 ) -> None:
     """Shows progress as batches finish. `work` is their cumulative cost."""
-    started, announced = time.monotonic(), False
+    started = time.monotonic()
+    announced = False
     with create_progress_bar(total=total, unit=noun, delay=1) as progress:
         for done, count in zip(work, counts, strict=True):
             progress.update(count)
@@ -170,7 +173,8 @@ class TokenExtractor:
     """The core's `Extractor`. It loads the backbone on first use, and keeps it."""
 
     def __init__(self, spec: Spec, backbone_directory: str | None = None) -> None:
-        self._spec, self._backbone_directory = spec, backbone_directory
+        self._spec = spec
+        self._backbone_directory = backbone_directory
         self._backbone: LanguageModel | None = None
 
     def extract_tokens(self, inputs: WindowSet | Texts, directory: Path) -> TokenStore:

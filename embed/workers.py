@@ -30,7 +30,8 @@ class Worker(NamedTuple):
     def from_environment() -> "Worker":
         """This process's rank. Each task of a Slurm array may itself be a torchrun or an srun."""
         array, torchrun, srun = (_read_worker_rank(*names) for names in _LAUNCHERS)
-        outer, inner = array or Worker(), torchrun or srun or Worker()
+        outer = array or Worker()
+        inner = torchrun or srun or Worker()
         return Worker(outer.rank * inner.workers + inner.rank, outer.workers * inner.workers)
 
     @contextmanager
@@ -71,7 +72,8 @@ def watch_parent_process() -> None:
 def _read_worker_rank(
     rank_variable: str, count_variable: str, first_variable: str
 ) -> Worker | None:
-    rank, count = os.environ.get(rank_variable), os.environ.get(count_variable)
+    rank = os.environ.get(rank_variable)
+    count = os.environ.get(count_variable)
     first = os.environ.get(first_variable, "0")
     if rank is None or count is None:
         return None

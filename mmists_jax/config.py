@@ -233,7 +233,8 @@ class Config:
 
     def apply_settings(self, settings: Mapping[str, Any]) -> "Config":
         """A checked copy, given settings such as `{"train.epochs": 5}`."""
-        sections, valid = dataclasses.asdict(self), self.to_settings()
+        sections = dataclasses.asdict(self)
+        valid = self.to_settings()
         for key, value in settings.items():
             if key not in valid:
                 raise InputError(

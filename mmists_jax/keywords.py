@@ -35,7 +35,8 @@ def replace_flags(message: str) -> str:
     """Turns `--date-order dmy` into `date_order='dmy'`."""
 
     def replace_flag(match: re.Match[str]) -> str:
-        name, value = (match["name"] or "").replace("-", "_"), match["value"] or ""
+        name = (match["name"] or "").replace("-", "_")
+        value = match["value"] or ""
         if name not in _KEYWORDS:
             return _RENAMED.get(name, match[0])
         if value and value[0] not in "'\"" and value != "DIR":

@@ -19,7 +19,8 @@ def main() -> None:
     )
     parser.add_argument("--commit", default="", help="the source's revision, for the metadata")
     arguments = vars(parser.parse_args())
-    path, commit = arguments.pop("out"), arguments.pop("commit")
+    path = arguments.pop("out")
+    commit = arguments.pop("commit")
     minimums = {"seed": 0, "step_count": 1, "batch_size": 1, "width": 32, "layer_count": 2}
     for name, minimum in minimums.items():
         if arguments[name] < minimum:

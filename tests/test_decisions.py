@@ -109,7 +109,8 @@ def test_new_variable_is_left_out_or_forecast(model, fitted, vitals, caplog):
 
 def test_brier_score_matches_saved_probabilities(model, tmp_path):
     result = model.evaluate(thresholds={"level": 7}, save_forecasts=tmp_path / "scored.csv")
-    scored, scores = pd.read_csv(tmp_path / "scored.csv"), result["thresholds"]["level"]
+    scored = pd.read_csv(tmp_path / "scored.csv")
+    scores = result["thresholds"]["level"]
     is_above = scored["value"] > 7
     assert scores["brier"] == pytest.approx(((scored["p_above"] - is_above) ** 2).mean())
     assert scores["base_rate_brier"] == pytest.approx(is_above.var(ddof=0))

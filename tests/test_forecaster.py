@@ -221,7 +221,8 @@ def test_predict_is_invariant_to_time_zone(vitals, few, tmp_path):
 def awkward():
     """A wide table whose future is told by a dose, a ward, and nothing else."""
     random = np.random.default_rng(0)
-    ward, dose = random.choice(["east", "west"], 120), random.uniform(-1, 1, 120)
+    ward = random.choice(["east", "west"], 120)
+    dose = random.uniform(-1, 1, 120)
     table = pd.DataFrame({"bed": np.arange(120).repeat(8), "hour": np.tile(np.arange(8), 120)})
     first = table["hour"] == 0
     late = (2 * (ward == "east") + 2 * dose)[table["bed"]] * (table["hour"] >= 4)
@@ -235,7 +236,8 @@ def awkward():
         once=np.nan,
         unseen=np.nan,
     )
-    table.loc[1, "once"], table.loc[25, "unseen"] = 3.0, 5.0
+    table.loc[1, "once"] = 3.0
+    table.loc[25, "unseen"] = 5.0
     table.loc[[6, 22], "huge"] *= 1000  # in training, and in validation
     return table
 
@@ -260,10 +262,8 @@ def test_fit_handles_roles_and_degenerate_variables(awkward):
     assert forecasts["bed"].dtype.kind == "i"
     assert set(forecasts["variable"]) == set(targets)
     assert np.isfinite(forecasts[NUMBERS]).all(axis=None)
-    point, truth = (
-        forecasts.pivot(index="bed", columns="variable", values="forecast"),
-        test[test["hour"] == 7].set_index("bed"),
-    )
+    point = forecasts.pivot(index="bed", columns="variable", values="forecast")
+    truth = test[test["hour"] == 7].set_index("bed")
     assert (point["constant"] == 7).all()
     for name in ("tiny", "huge"):
         assert (point[name] - truth[name]).abs().mean() < 0.3 * truth[name].std()

@@ -49,7 +49,8 @@ def generate_datasets(draw):
 
 @given(generate_datasets())
 def test_history_precedes_origin_and_targets(dataset):
-    windows, time = dataset.samples.windows, dataset.samples.table.observations.time
+    windows = dataset.samples.windows
+    time = dataset.samples.table.observations.time
     rows, sample = expand_ranges(*windows["history"].T)
     origin = windows["origin"][sample]
     assert ((time[rows] < origin) | (windows["just_after"][sample] & (time[rows] == origin))).all()

@@ -22,10 +22,13 @@ class Prompt(NamedTuple):
 
 class Chat:
     def __init__(self, spec: Spec, tokenizer: Any, vision: Vision | None) -> None:
-        self._config, self.tokenizer = spec.config, tokenizer
+        self._config = spec.config
+        self.tokenizer = tokenizer
         opening, closing = self._split_template()
         self._closing_ids = self._tokenize_template(closing)
-        self._image_tokens, self._image_ids, image_opening = 0, [], []
+        self._image_tokens = 0
+        self._image_ids = []
+        image_opening = []
         if vision:
             image_opening = self._tokenize_template(vision.opening)
             image_closing = self._tokenize_template(vision.closing)
@@ -61,7 +64,8 @@ class Chat:
 
     def fit_notes(self, notes: list[str]) -> tuple[list[list[int]], int]:
         """The newest notes within `note_tokens`, oldest first, and how many are cut or omitted."""
-        kept, capacity = [], self._config.note_tokens
+        kept = []
+        capacity = self._config.note_tokens
         for note in reversed(notes):
             if capacity <= 0:
                 break

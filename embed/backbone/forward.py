@@ -35,7 +35,8 @@ class Backbone(LanguageModel):
     def embed_samples(self, sample_inputs: Sequence[SampleInput]) -> list[States]:
         prompts = [self.build_prompt(sample_input) for sample_input in sample_inputs]
         with torch.inference_mode():
-            inputs, positions = self._embed_ids([prompt.ids for prompt in prompts]), None
+            inputs = self._embed_ids([prompt.ids for prompt in prompts])
+            positions = None
             if self._vision:
                 # `stack` keeps the images' memory order, on which the tower's rounding depends.
                 pixels = np.stack([e.pixels for e in sample_inputs if e.pixels is not None])

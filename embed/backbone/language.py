@@ -30,7 +30,8 @@ class LanguageModel(abc.ABC):
     def __init__(self, spec: Spec, directory: str | None = None) -> None:
         """`directory` holds a local copy of the spec's backbone."""
         self.spec: Any = spec
-        name, revision = directory or spec.config.backbone, spec.config.revision
+        name = directory or spec.config.backbone
+        revision = spec.config.revision
         self.directory, self.release = weight_files.locate_backbone(name, revision, spec.release)
         self.device = torch_devices.select_device()
         self.open_parallel_map = functools.partial(torch_devices.open_parallel_map, self.device)
@@ -40,7 +41,8 @@ class LanguageModel(abc.ABC):
         with torch.inference_mode():
             fixed = self._language(self._to_tensor([self._chat.fixed_ids]), use_cache=True)
         # The cache is accessed by position, because its name varies between transformers releases.
-        self._fixed_states, self._fixed_cache = fixed[0][0].float().cpu().numpy(), fixed[1]
+        self._fixed_states = fixed[0][0].float().cpu().numpy()
+        self._fixed_cache = fixed[1]
 
     @property
     def batch_tokens(self) -> int:

@@ -69,7 +69,8 @@ def _read_parts(spec: Spec, directory: Path, device: torch.device) -> Parts:
     if spec.image_side and spec.config.image_size % token_side:
         raise InputError(f"embed.image_size must be a multiple of {token_side} for {name!r}")
 
-    tower, field = config.vision_config, family.depth_field
+    tower = config.vision_config
+    field = family.depth_field
     if limit := spec.config.vision_layers if spec.image_side else 1:
         setattr(tower, field, min(limit, getattr(tower, field)))
     text.num_hidden_layers = layer

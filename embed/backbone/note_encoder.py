@@ -28,7 +28,9 @@ class _ActivationRecorder(torch.nn.Module):
 
     def __init__(self, projection: torch.nn.Linear, is_last: bool) -> None:
         super().__init__()
-        self.projection, self.is_last, self.recorded = projection, is_last, threading.local()
+        self.projection = projection
+        self.is_last = is_last
+        self.recorded = threading.local()
 
     def forward(self, activations: Float[torch.Tensor, "batch length units"]) -> torch.Tensor:
         self.recorded.activations = activations
@@ -40,7 +42,8 @@ class NoteEncoder(LanguageModel):
 
     def __init__(self, spec: NoteSpec, directory: str | None = None) -> None:
         super().__init__(spec, directory)
-        layers, self._recorders = self._language.layers, []
+        layers = self._language.layers
+        self._recorders = []
         for layer in layers:
             layer.mlp.down_proj = _ActivationRecorder(layer.mlp.down_proj, layer is layers[-1])
             self._recorders.append(layer.mlp.down_proj)
@@ -66,7 +69,8 @@ class NoteEncoder(LanguageModel):
     def embed_samples(self, sample_inputs: Sequence[str]) -> list[States]:
         notes = [self.split_note(text) for text in sample_inputs]
         chunks = list(dict.fromkeys(chunk for note in notes for chunk in note))
-        lengths, index = np.array(list(map(len, chunks))), {c: i for i, c in enumerate(chunks)}
+        lengths = np.array(list(map(len, chunks)))
+        index = {c: i for i, c in enumerate(chunks)}
         means = np.empty((len(chunks), self.shared_tokens.shape[1]), np.float32)
         for batch in group_by_length(lengths, super().batch_tokens):
             means[batch] = self._average_activations([list(chunks[i]) for i in batch])

@@ -19,7 +19,8 @@ class Qwen2VL(Vision):
         return int(config.vision_config.patch_size * config.vision_config.spatial_merge_size)
 
     def encode(self, images: Images) -> ImageTokens:
-        config, batch = self.model.config.vision_config, len(images)
+        config = self.model.config.vision_config
+        batch = len(images)
         # The patches that merge into one token must be consecutive.
         axis = self.across, config.spatial_merge_size, config.patch_size
         patches = images.reshape(batch, 3, *axis, *axis).permute(0, 2, 5, 3, 6, 1, 4, 7)

@@ -11,7 +11,8 @@ def locate_backbone(
     name: str, requested_revision: str | None, expected: Release | None
 ) -> tuple[Path, Release]:
     """The backbone's directory, downloaded if necessary, at the `expected` release if any."""
-    directory, revision = Path(name), None
+    directory = Path(name)
+    revision = None
     if not directory.is_dir():
         directory = _download_backbone(name, expected.revision if expected else requested_revision)
         revision = directory.name

@@ -40,7 +40,8 @@ class Bounds(pydantic.BaseModel, frozen=True):
         lower, upper = (np.array(side, float) for side in (self.lower, self.upper))
         parts = []
         for chunk in samples.iterate_chunks():
-            history, queries = chunk.gather_histories(), chunk.gather_queries()
+            history = chunk.gather_histories()
+            queries = chunk.gather_queries()
             sides = []
             for sign, bound in ((1, lower), (-1, -upper)):
                 minimum = history.reduce_cells(np.minimum, sign * history.value)
@@ -56,7 +57,8 @@ class Bounds(pydantic.BaseModel, frozen=True):
 def _measure_sign_changes(train: WindowSet) -> Float[np.ndarray, " variables"]:
     """The fraction of negative targets after a history with no negative value."""
     samples = train.select_subsample(MAX_FIT_ROW_COUNT)
-    history, queries = samples.gather_histories(), samples.gather_queries()
+    history = samples.gather_histories()
+    queries = samples.gather_queries()
     is_nonnegative = (history.counts > 0) & (history.reduce_cells(np.minimum, history.value) >= 0)
     follows = is_nonnegative[queries.sample, queries.variable]
     variable_count = history.counts.shape[1]
@@ -69,7 +71,8 @@ def _find_lower_bound(rows: Observations, sign: int) -> float | None:
     if not len(rows):
         return None
     extreme = rows.value.min() if sign > 0 else rows.value.max()
-    minimum, is_minimum = sign * extreme, chunks.map_chunks(lambda x: x == extreme, rows.value)
+    minimum = sign * extreme
+    is_minimum = chunks.map_chunks(lambda x: x == extreme, rows.value)
     arrival_count = chunks.take_rows(is_minimum, chunks.find_runs(rows.record, is_minimum)).sum()
     if is_minimum.all():
         return 0.0 if minimum > 0 or (minimum == 0 and sign > 0) else None

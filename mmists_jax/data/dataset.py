@@ -53,7 +53,8 @@ class Dataset:
 
     def get_query_indices(self, part: WindowSet) -> Int[np.ndarray, " queries"]:
         """The indices of `part`'s queries among all queries: an export's `query` column."""
-        offsets, index = compute_offsets(self.samples.count_rows("queries")), part.windows["index"]
+        offsets = compute_offsets(self.samples.count_rows("queries"))
+        index = part.windows["index"]
         return expand_ranges(offsets[index], offsets[index + 1])[0]
 
     def compute_training_digests(self, is_refit: bool = False) -> Digests:

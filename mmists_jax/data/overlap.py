@@ -47,17 +47,22 @@ def compute_block_digests(table: Table, selected: RowMask) -> Digests:
 
 def _digest_blocks(sequences: _Sequences) -> Iterator[np.ndarray]:
     """Each sequence's blocks have the longest length that it can hold."""
-    sums, lengths = sequences.sums, np.array(sequences.block_lengths)
+    sums = sequences.sums
+    lengths = np.array(sequences.block_lengths)
     for part in chunks.iterate_slices(len(sequences.rows)):
         # The sequences that overlap this chunk, and their blocks that nominally start in it.
         low, high = sequences.locate_rows(np.array([part.start, part.stop - 1]))
-        start, stop = sequences.offsets[low : high + 1], sequences.offsets[low + 1 : high + 2]
+        start = sequences.offsets[low : high + 1]
+        stop = sequences.offsets[low + 1 : high + 2]
         fits = stop - start >= lengths[-1]
-        start, stop = start[fits], stop[fits]
+        start = start[fits]
+        stop = stop[fits]
         length = lengths[np.searchsorted(-lengths, start - stop)]
         ends = (np.clip(end, start, stop) for end in (part.start, part.stop))
         index, sequence = expand_ranges(*(-((start - end) // length) for end in ends))
-        start, stop, length = start[sequence], stop[sequence], length[sequence]
+        start = start[sequence]
+        stop = stop[sequence]
+        length = length[sequence]
         # The last block overlaps the one before, so that it ends with the sequence.
         # Its digest is one higher, which marks that end.
         first = np.minimum(start + index * length, stop - length)
@@ -66,7 +71,8 @@ def _digest_blocks(sequences: _Sequences) -> Iterator[np.ndarray]:
 
 def find_last_known_times(table: Table, digests: Digests) -> Float[np.ndarray, " records"]:
     """For each record, the time of its last recognised row; -inf if it has none."""
-    known, last_time = pd.Index(digests), np.full(len(table.ids), -np.inf)
+    known = pd.Index(digests)
+    last_time = np.full(len(table.ids), -np.inf)
     for sequences in _iterate_orders(table, table.observations):
         for length in sequences.block_lengths:
             for stop in _iterate_known_stops(sequences, known, length):
@@ -81,7 +87,8 @@ def _iterate_known_stops(
     """The indices after the rows that the known blocks of that length account for."""
 
     def iterate_matches(increment: int) -> Iterator[np.ndarray]:
-        ends, starts = sequences.sums[length:], sequences.sums[:-length]
+        ends = sequences.sums[length:]
+        starts = sequences.sums[:-length]
         for part in chunks.iterate_slices(len(ends)):
             blocks = pd.Index(ends[part] - starts[part] + np.uint64(increment))
             yield np.flatnonzero(known.get_indexer(blocks) >= 0) + part.start
@@ -101,20 +108,17 @@ def match_last_times(
     table: Table, known: Table, selected: RowMask, tolerance: Float[np.ndarray, " variables"]
 ) -> Float[np.ndarray, " records"]:
     """`find_last_known_times` from the selected rows; robust to subsampling and rounding."""
-    known_record, record_count = (
-        pd.Index(known.ids).get_indexer(pd.Index(table.ids)),
-        len(table.ids),
-    )
-    (pair_counts, close_counts), last_time = (
-        np.zeros((2, record_count)),
-        np.full(record_count, -np.inf),
-    )
+    known_record = pd.Index(known.ids).get_indexer(pd.Index(table.ids))
+    record_count = len(table.ids)
+    pair_counts, close_counts = np.zeros((2, record_count))
+    last_time = np.full(record_count, -np.inf)
     for rows in table.observations.iterate_chunks():
         instants = rows.select_rows(find_run_starts(rows.record, rows.time))
         keys = known_record[instants.record], instants.time
         start, stop = (known.observations.locate_rows(*keys, side) for side in (False, True))
         index, owner = expand_ranges(start, stop)
-        index, owner = index[selected[index]], owner[selected[index]]
+        owner = owner[selected[index]]
+        index = index[selected[index]]
         known_rows = vars(known.observations.select_rows(index)) | {
             "record": instants.record[owner]
         }

@@ -25,8 +25,11 @@ def permute_feature(
     samples: WindowSet, task: Task, feature: Feature | None, source_index: SourceIndices
 ) -> WindowSet:
     """Makes each window a record of its own, in which `feature` comes from its `source_index`."""
-    table, windows, own = samples.table, samples.windows, np.arange(len(samples))
-    record, origin = windows["record"], windows["origin"]
+    table = samples.table
+    windows = samples.windows
+    own = np.arange(len(samples))
+    record = windows["record"]
+    origin = windows["origin"]
     name, kind = feature or ("", "")
     history = Calendar(table, record).measure_duration(origin, task.durations[0], -1)
     variable = table.variables.index(name) if kind in ("variable", "known future") else -1
@@ -67,11 +70,13 @@ def _gather_rows(
     samples: WindowSet, task: Task, source: SourceIndices, history_start: np.ndarray
 ) -> Observations:
     """The histories and plans of the `source` windows, moved to the origins of `samples`."""
-    table, windows = samples.table, samples.windows[source]
+    table = samples.table
+    windows = samples.windows[source]
     index, owner = expand_ranges(*windows["history"].T)
     rows = dataclasses.replace(table.observations.select_rows(index), record=owner)
     planned = get_variable_indices(task.known_future, task.variables)
-    parts, plans = [rows.select_rows(~np.isin(rows.variable, planned))], table.known_future_rows
+    parts = [rows.select_rows(~np.isin(rows.variable, planned))]
+    plans = table.known_future_rows
     end = compute_horizon_ends(build_window_calendar(samples[source]), task)
     for position in range(len(planned)):
         series = table.get_known_future_series(windows["record"], position)

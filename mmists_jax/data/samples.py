@@ -68,7 +68,9 @@ class WindowSet:
         horizon: Float[np.ndarray, " samples"] | float,
     ) -> "WindowSet":
         windows = np.zeros(len(record), WINDOW)
-        windows["record"], windows["origin"], windows["just_after"] = record, origin, just_after
+        windows["record"] = record
+        windows["origin"] = origin
+        windows["just_after"] = just_after
         windows["index"] = np.arange(len(record))
         for name, events, bounds in [
             ("history", table.observations, (origin - history, origin)),
@@ -122,13 +124,15 @@ class WindowSet:
 
     def gather_histories(self) -> Histories:
         rows, sample = expand_ranges(*self.windows["history"].T)
-        source, shape = self.table.observations, (len(self), len(self.table.variables))
+        source = self.table.observations
+        shape = (len(self), len(self.table.variables))
         time = source.time[rows] - self.windows["origin"][sample]
         return Histories.from_rows(shape, sample, source.variable[rows], time, source.value[rows])
 
     def get_first_target_times(self) -> Float[np.ndarray, " samples"]:
         """Infinite for a window with no target."""
-        first, has_target = np.full(len(self), np.inf), self.count_rows("queries") > 0
+        first = np.full(len(self), np.inf)
+        has_target = self.count_rows("queries") > 0
         first[has_target] = self.target_rows.time[self.windows["queries"][has_target, 0]]
         return first
 
@@ -139,7 +143,8 @@ class WindowSet:
     def gather_queries(self) -> Queries:
         rows, sample = expand_ranges(*self.windows["queries"].T)
         time = self.target_rows.time[rows] - self.windows["origin"][sample]
-        variable, units = self.target_rows.variable[rows], self.table.score_units
+        variable = self.target_rows.variable[rows]
+        units = self.table.score_units
         unit = None if units is None else units[self.windows["record"][sample], variable]
         return Queries(sample, variable, time, self.target_rows.value[rows], unit)
 
@@ -160,7 +165,8 @@ class WindowSet:
     @functools.cached_property
     def digest(self) -> str:
         """Changes whenever a variable's name, an observation, a note or a history does."""
-        rows, notes = self.table.observations, self.table.notes
+        rows = self.table.observations
+        notes = self.table.notes
         digest = hashlib.sha256(repr((self.table.variables, notes.text.tolist())).encode())
         windows = [self.windows[name] for name in ("origin", "history", "notes")]
         for array in (rows.time, rows.variable, rows.value, notes.time, *windows):

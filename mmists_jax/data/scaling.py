@@ -81,7 +81,8 @@ def compute_center_and_spread(values: RowFloats) -> tuple[float, float]:
     tail = min(int(np.ceil(0.01 * len(values))), (len(values) - 1) // 4)
     typical_range = ordered[-1 - tail] - ordered[tail]
     if typical_range > 0:
-        median, limit = ordered[len(values) // 2], OUTLIER_RANGE_FACTOR * typical_range
+        median = ordered[len(values) // 2]
+        limit = OUTLIER_RANGE_FACTOR * typical_range
         ordered = chunks.map_chunks(lambda chunk: chunk[abs(chunk - median) <= limit], ordered)
     if ordered[0] == ordered[-1]:
         return float(ordered[0]), 0.0
@@ -93,7 +94,8 @@ def compute_center_and_spread(values: RowFloats) -> tuple[float, float]:
 
 def compute_protocol_unit(rows: Observations, variables: int) -> Float[np.ndarray, " variables"]:
     """The benchmarks' score unit: each variable's range."""
-    low, high = np.full(variables, np.inf), np.full(variables, -np.inf)
+    low = np.full(variables, np.inf)
+    high = np.full(variables, -np.inf)
     np.minimum.at(low, rows.variable, rows.value)
     np.maximum.at(high, rows.variable, rows.value)
     return np.where(high > low, high - low, 1e-8)
@@ -118,10 +120,12 @@ def compute_resolution_factors(
     A share price or a running total differs far more between windows than within one.
     """
     samples = train.select_subsample(MAX_FIT_ROW_COUNT)
-    history, queries = samples.gather_histories(), samples.gather_queries()
+    history = samples.gather_histories()
+    queries = samples.gather_queries()
     known = history.counts[queries.sample, queries.variable] > 0
     last = history.get_last_values(history.value)[queries.sample, queries.variable]
-    error, variable = (last - queries.value)[known], queries.variable[known]
+    error = (last - queries.value)[known]
+    variable = queries.variable[known]
     counts, squares = (np.bincount(variable, x, len(scaling.spread)) for x in (None, error**2))
     typical = np.sqrt(squares / counts.clip(min=1)) / scaling.scale
     is_measured = (typical > 0) & (counts >= MIN_TARGET_COUNT)

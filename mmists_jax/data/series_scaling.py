@@ -56,7 +56,8 @@ class SeriesScaling(pydantic.BaseModel, frozen=True):
     @staticmethod
     def fit(train: WindowSet, scaling: Scaling) -> "SeriesScaling":
         samples = train.select_subsample(MAX_FIT_ROW_COUNT)
-        history, queries = samples.gather_histories(), samples.gather_queries()
+        history = samples.gather_histories()
+        queries = samples.gather_queries()
         median, deviations = _compute_medians_and_deviations(history, scaling)
         cell = queries.sample * history.counts.shape[1] + queries.variable
         target = scaling.standardise_values(queries.value, queries.variable)
@@ -64,7 +65,8 @@ class SeriesScaling(pydantic.BaseModel, frozen=True):
         error_sum = np.bincount(cell, error, median.size).reshape(median.shape)
         target_count = np.bincount(cell, minlength=median.size).reshape(median.shape)
         # A non-target variable has no errors, so its deviations in the history are used instead.
-        is_target, mean_error = target_count.any(axis=0), error_sum / target_count.clip(min=1)
+        is_target = target_count.any(axis=0)
+        mean_error = error_sum / target_count.clip(min=1)
         deviation = np.where(is_target, mean_error, history.compute_means(deviations))
         usable = np.where(is_target, target_count > 0, history.counts > 1)
         usable &= history.counts > 0
@@ -100,7 +102,8 @@ def _compute_medians_and_deviations(
 
 def _compute_magnitudes(history: Histories, scaling: Scaling) -> CellFloats:
     """The geometric mean of the nonzero |values|, which resists outliers, times their fraction."""
-    xp, is_nonzero = get_namespace(history.value), history.value != 0
+    xp = get_namespace(history.value)
+    is_nonzero = history.value != 0
     nonzero_count = history.reduce_cells(np.add, is_nonzero * 1.0)
     log_sum = history.reduce_cells(np.add, xp.log(xp.where(is_nonzero, abs(history.value), 1)))
     mean = xp.exp(log_sum / nonzero_count.clip(min=1))
@@ -114,7 +117,8 @@ def _fit_power_law(
     is_positive = (magnitude > 0) & (deviation > 0)
     if is_positive.sum() < MIN_FIT_SERIES_COUNT:
         return 1 / SCALE_FACTOR, 0.0, 1e-30, 1e30, 1.0
-    x, y = np.log(magnitude[is_positive]), np.log(deviation[is_positive])
+    x = np.log(magnitude[is_positive])
+    y = np.log(deviation[is_positive])
     # The constant keeps the slope near 0 where the magnitudes barely differ.
     exponent = np.clip(np.mean((x - x.mean()) * y) / (x.var() + 0.01), 0, 1)
     low, high = np.quantile(magnitude[magnitude > 0], [0.01, 0.99])

@@ -194,7 +194,7 @@ class Table:
         return Observations(*sort_rows(series, rows.time, rows.variable, rows.value))
 
     def get_known_future_series(self, record: RowIndices, position: RowIndices | int) -> RowIndices:
-        """The key in `known_future_rows` of each record's variable at `position` of `known_future`."""
+        """The key in `known_future_rows` of each record's known-future variable at `position`."""
         return record.astype(np.int64) * len(self.known_future) + position
 
     def select_records(self, kept: Bool[np.ndarray, " records"]) -> "Table":

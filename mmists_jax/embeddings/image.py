@@ -35,7 +35,8 @@ def draw_irregularity_image(history: Histories, scaling: Scaling) -> Channels:
     variable = history.variable
     gap = history.compute_steps(history.time)
     image = np.zeros((3, history.counts.size, history.counts.max(initial=1)))
-    level, relative_gap = _compute_levels(history, scaling), gap / (gap + scaling.gap[variable])
+    level = _compute_levels(history, scaling)
+    relative_gap = gap / (gap + scaling.gap[variable])
     image[:, variable, history.position] = [level, np.ones(len(gap)), relative_gap]
     return image
 
@@ -83,7 +84,8 @@ def to_pixels(image: Channels, size: int) -> Pixels:
     _, variables, length = image.shape
     side = compute_canvas_side(variables, size)
     tiles = _compute_tiling(variables, side)
-    rows, width = math.ceil(variables / tiles), side // tiles
+    rows = math.ceil(variables / tiles)
+    width = side // tiles
 
     # Columns are repeated where there are too few, and averaged where there are too many.
     edges = np.arange(width) * length // width

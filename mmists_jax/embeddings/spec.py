@@ -67,7 +67,8 @@ class EmbeddingSpec:
         return samples
 
     def build_sample_input(self, samples: WindowSet, index: int) -> SampleInput:
-        config, task = self.config, self.task
+        config = self.config
+        task = self.task
         history = samples[index : index + 1].gather_histories()
         notes = samples.gather_notes(index) if config.note_tokens else []
         pixels = config.image and image.draw_image(config.image, history, task, config.image_size)
@@ -109,7 +110,8 @@ class NoteSpec:
         return str(texts[index])
 
     def compute_fingerprint(self, texts: Texts) -> str:
-        config, backbone = self.config, _identify_backbone(self.config, self.release)
+        config = self.config
+        backbone = _identify_backbone(self.config, self.release)
         settings = (
             NOTE_SPEC_VERSION,
             backbone,

@@ -82,7 +82,8 @@ class TokenStore:
         **origin: str | Release,
     ) -> "TokenStore":
         """Writes the index. `shared` are leading tokens that every sample has."""
-        size, free = compute_store_size(lengths, shared.shape[1]), shutil.disk_usage(directory).free
+        size = compute_store_size(lengths, shared.shape[1])
+        free = shutil.disk_usage(directory).free
         if size > free + sum(path.stat().st_size for path in directory.glob("tokens.bin")):
             raise InputError(
                 f"the token store needs {size / 1e6:,.0f} MB, and {directory.parent} has "
@@ -93,7 +94,8 @@ class TokenStore:
         fields = {"width": shared.shape[1], "samples": len(lengths)} | origin
         fields["index_checksum"] = _compute_checksum(offsets + leading)
         manifest = Manifest.model_validate(fields)
-        path, text = directory / "manifest.json", manifest.model_dump_json(indent=2)
+        path = directory / "manifest.json"
+        text = manifest.model_dump_json(indent=2)
         files = {"offsets": offsets, "shared": leading}
         # Existing tokens are kept only if the existing manifest is identical.
         if not (path.exists() and path.read_text(encoding="utf-8", errors="replace") == text):

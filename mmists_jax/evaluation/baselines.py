@@ -29,7 +29,8 @@ class BaselineParameters(pydantic.BaseModel, frozen=True):
     @staticmethod
     def fit(validation: WindowSet, task: Task) -> "BaselineParameters":
         samples = validation.select_subsample(MAX_FIT_ROW_COUNT)
-        queries, variable_count = samples.gather_queries(), len(task.variables)
+        queries = samples.gather_queries()
+        variable_count = len(task.variables)
 
         def choose_candidates(forecasts: Float[np.ndarray, "queries candidates"]) -> np.ndarray:
             """A variable with no validation target takes the candidate that suits the others."""
@@ -53,7 +54,8 @@ def score_baselines(
     samples: WindowSet, task: Task, parameters: BaselineParameters | None = None
 ) -> dict[str, dict[str, Any]]:
     """A baseline with nothing to go on gives the last value, or else the train mean."""
-    queries, parts = gather_all_queries(samples), split_by_queries(samples)
+    queries = gather_all_queries(samples)
+    parts = split_by_queries(samples)
     last, mean = chunks.concatenate_chunks(map(compute_naive_forecasts, parts)).T
     points = {"last_value": last, "history_mean": mean}
     if parameters is not None:
@@ -81,7 +83,8 @@ def _smooth_histories(
     """Exponential smoothing for irregular times: a mean whose weights decay with age."""
 
     def smooth_chunk(chunk: WindowSet) -> np.ndarray:
-        history, queries = chunk.gather_histories(), chunk.gather_queries()
+        history = chunk.gather_histories()
+        queries = chunk.gather_queries()
         age = history.get_last_values(history.time).ravel()[history.cell] - history.time
         levels = []
         for time_constant in time_constants.T:
@@ -97,7 +100,8 @@ def _repeat_seasons(
     samples: WindowSet, periods: Float[np.ndarray, "variables candidates"]
 ) -> Float[np.ndarray, "queries candidates"]:
     """The value nearest to whole periods before each query, even if older than the history."""
-    table, variable_count = samples.table, len(periods)
+    table = samples.table
+    variable_count = len(periods)
     is_used = np.bincount(samples.windows["record"], minlength=len(table.ids)) > 0
     used = table.observations.select_rows(chunks.take_rows(is_used, table.observations.record))
     series = chunks.map_chunks(

@@ -37,12 +37,15 @@ def estimate_paired_difference(
     A score is linear in these sums, so their mean over several runs gives the runs' mean score.
     """
     scored = counts.any(axis=1)
-    gaps, targets = (first - second)[scored], counts[scored].astype(np.float64)
-    records, random = len(gaps), np.random.default_rng(seed)
+    gaps = (first - second)[scored]
+    targets = counts[scored].astype(np.float64)
+    records = len(gaps)
+    random = np.random.default_rng(seed)
 
     def compute_difference(weights: Float[np.ndarray, " records"]) -> float:
         """Each variable's mean over its targets, then the mean over variables that have any."""
-        gap, count = weights @ gaps, weights @ targets
+        gap = weights @ gaps
+        count = weights @ targets
         return float(np.mean(gap[count > 0] / count[count > 0]))
 
     estimate = compute_difference(np.ones(records))

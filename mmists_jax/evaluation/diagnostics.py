@@ -18,7 +18,8 @@ LARGEST_ERROR_FRACTION = 0.01
 
 def list_score_warnings(result: dict[str, Any], split: str) -> list[str]:
     """Warnings on a better baseline, outlying errors, unscored variables and low coverage."""
-    found, split = [], "scored" if split == "all" else split
+    found = []
+    split = "scored" if split == "all" else split
     name, naive = min(result["baselines"].items(), key=lambda item: item[1]["mse"])
     if result["mse"] > naive["mse"]:
         found.append(

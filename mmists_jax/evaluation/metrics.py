@@ -52,7 +52,8 @@ def count_targets(queries: Queries) -> Int[np.ndarray, " variables"]:
 
 def select_scored_variables(variables: Iterable[int], task: Task) -> list[int]:
     """Those that count in a headline score: the ones with a scale, or all if none has one."""
-    present, unscored = list(variables), set(task.unscored_variables)
+    present = list(variables)
+    unscored = set(task.unscored_variables)
     return [index for index in present if task.variables[index] not in unscored] or present
 
 
@@ -88,7 +89,8 @@ def compute_error_metrics(
 
 def get_group_keys(samples: WindowSet) -> Shaped[np.ndarray, " samples"]:
     """Each window's record, or its group, as a patient's stays are not independent."""
-    record, groups = samples.windows["record"], samples.table.groups
+    record = samples.windows["record"]
+    groups = samples.table.groups
     return record if groups is None else np.asarray(groups)[record]
 
 
@@ -109,10 +111,8 @@ def sum_by_cluster(
     task: Task,
 ) -> Shaped[np.ndarray, "clusters variables"]:
     """For the scored variables that have a target. Without `values`, it counts the targets."""
-    cell, count = (
-        cluster[queries.sample] * len(task.variables) + queries.variable,
-        cluster.max() + 1,
-    )
+    cell = cluster[queries.sample] * len(task.variables) + queries.variable
+    count = cluster.max() + 1
     sums = np.bincount(cell, values, count * len(task.variables)).reshape(count, -1)
     return sums[:, select_scored_variables(np.unique(queries.variable).tolist(), task)]
 
@@ -189,10 +189,8 @@ def score_columns(
     columns: Mapping[str, Float[np.ndarray, " queries"]], queries: Queries, task: Task
 ) -> dict[str, Any]:
     """Coverage needs the outer two of the quantiles' columns, and the pinball loss all three."""
-    result, counts = (
-        compute_error_metrics(columns["forecast"], queries, task),
-        count_targets(queries),
-    )
+    result = compute_error_metrics(columns["forecast"], queries, task)
+    counts = count_targets(queries)
     for index in np.flatnonzero(counts):
         result["per_variable"][task.variables[index]]["targets"] = int(counts[index])
     low, median, high = (columns.get(format_quantile_column(level)) for level in DEFAULT_LEVELS)
@@ -245,7 +243,8 @@ def _add_coverage(
 
 def add_skill(result: dict[str, Any], naive: dict[str, dict[str, Any]], task: Task) -> None:
     """The MSE over that of the last value or the history's mean; None where either is exact."""
-    ratios, baselines = {}, (naive["last_value"], naive["history_mean"])
+    ratios = {}
+    baselines = (naive["last_value"], naive["history_mean"])
     for name, variable_scores in result["per_variable"].items():
         best = min(baseline["per_variable"][name]["mse"] for baseline in baselines)
         variable_scores["skill"] = variable_scores["mse"] / best if best > 0 else None

@@ -17,13 +17,16 @@ def score_thresholds(
     forecasts: Forecasts, samples: WindowSet, thresholds: Mapping[str, float]
 ) -> dict[str, dict[str, Any]]:
     """Returns the scores of each variable that has a threshold and a target."""
-    variables, scores = samples.table.variables, {}
+    variables = samples.table.variables
+    scores = {}
     by_variable = spread_thresholds(thresholds, variables)
 
     def select_events(part: Forecasts) -> tuple[np.ndarray, ...]:
         """Of the queries that have a threshold."""
-        queries, threshold = part.queries, by_variable[part.queries.variable]
-        record, is_above = samples.windows["record"][queries.sample], queries.value > threshold
+        queries = part.queries
+        threshold = by_variable[part.queries.variable]
+        record = samples.windows["record"][queries.sample]
+        is_above = queries.value > threshold
         columns = queries.variable, record, part.compute_exceedance(threshold), is_above
         return tuple(column[~np.isnan(threshold)] for column in columns)
 
@@ -43,8 +46,10 @@ def _score_events(
     probability: Float[np.ndarray, " events"], is_above: Bool[np.ndarray, " events"]
 ) -> dict[str, Any]:
     # The scored targets' own rate is the best constant forecast, and so the hardest to beat.
-    base_rate, brier = float(is_above.mean()), float(np.mean((probability - is_above) ** 2))
-    base_rate_brier, bins = base_rate * (1 - base_rate), np.digitize(probability, BIN_EDGES[1:-1])
+    base_rate = float(is_above.mean())
+    brier = float(np.mean((probability - is_above) ** 2))
+    base_rate_brier = base_rate * (1 - base_rate)
+    bins = np.digitize(probability, BIN_EDGES[1:-1])
     reliability = [
         {
             "low": float(BIN_EDGES[index]),

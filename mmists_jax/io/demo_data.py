@@ -33,9 +33,11 @@ _NOTES = {
 def generate_vitals(patients: int, seed: int = 0) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A long table (id, time, variable, value) and its notes (id, time, text)."""
     random = np.random.default_rng(seed)
-    rows, notes = [], []
+    rows = []
+    notes = []
     for patient in range(patients):
-        name, admitted = f"generated-{patient:04d}", random.uniform(0, 24 * 28)
+        name = f"generated-{patient:04d}"
+        admitted = random.uniform(0, 24 * 28)
         noted = np.arange(4, HOURS - 8, 14) + random.uniform(0, 8, 3)
         kinds = random.integers(-1, 2, len(noted))
         for at, kind in zip(noted, kinds, strict=True):

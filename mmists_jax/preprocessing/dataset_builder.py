@@ -148,11 +148,9 @@ def _cut_windows(
 ) -> tuple[WindowSet, Int[np.ndarray, " samples"], splits.SplitStarts]:
     """The windows, the split of each, and where each record's splits start."""
     if config.benchmark:
-        history, horizon, stride = (
-            lengths.history.length,
-            lengths.horizon.length,
-            lengths.stride.length,
-        )
+        history = lengths.history.length
+        horizon = lengths.horizon.length
+        stride = lengths.stride.length
         benchmark = BENCHMARKS[config.benchmark]
         samples = benchmark.windows(
             table, target_rows, history, horizon, stride if config.stride else None

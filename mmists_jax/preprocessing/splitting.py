@@ -73,7 +73,8 @@ def choose_update_cutoffs(
 
 def has_shared_calendar(config: DataConfig, table: Table) -> bool:
     """Whether ids overlap in absolute time, so that a split by id could leak the future."""
-    time, (first, last) = table.observations.time, table.get_time_range()
+    time = table.observations.time
+    first, last = table.get_time_range()
     seconds_per_unit = get_seconds_per_unit(config, table.clock) or 1.0
     is_year_or_serial = time.min() > max(MIN_YEAR, np.ptp(time))
     is_epoch = time.min() * seconds_per_unit >= MIN_EPOCH_SECONDS

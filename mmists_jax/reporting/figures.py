@@ -26,11 +26,14 @@ def draw_lead_time_errors(
     forecasts: Forecasts, last_value: Float[np.ndarray, " queries"], task: Task
 ) -> Figure:
     """The error and the coverage in equal parts of the horizon, of the targets with a history."""
-    queries, (low, _, high) = forecasts.queries, forecasts.compute_quantiles().T
-    unit, per_unit = "", 1.0
+    queries = forecasts.queries
+    low, _, high = forecasts.compute_quantiles().T
+    unit = ""
+    per_unit = 1.0
     if task.seconds_per_unit is not None:
         name = choose_unit(task.horizon * task.seconds_per_unit / 3)
-        unit, per_unit = f" ({name})", task.seconds_per_unit / SECONDS[name]
+        unit = f" ({name})"
+        per_unit = task.seconds_per_unit / SECONDS[name]
     points = {"mmists": forecasts.point, "last value": last_value}
     rows = pd.DataFrame(
         {k: to_score_units(abs(x - queries.value), queries, task) for k, x in points.items()}
@@ -59,7 +62,8 @@ def draw_lead_time_errors(
 def draw_calibration(forecasts: Forecasts) -> Figure:
     """A target that equals a quantile, as at a bound, lies on whichever side suits the level."""
     levels = np.array(KNOT_LEVELS if forecasts.has_distribution else DEFAULT_LEVELS)
-    quantiles, value = forecasts.compute_quantiles(levels), forecasts.queries.value[:, None]
+    quantiles = forecasts.compute_quantiles(levels)
+    value = forecasts.queries.value[:, None]
     observed = levels.clip((value < quantiles).mean(axis=0), (value <= quantiles).mean(axis=0))
     figure, axes = _create_figure(3.6, 4.2)
     axes.plot([0, 1], [0, 1], color="0.6", lw=0.8, ls="--")

@@ -84,7 +84,8 @@ def format_comparison(difference: dict[str, dict[str, Any]]) -> str:
 
 
 def format_mllm_effect(result: dict[str, Any]) -> str:
-    effect, base = result["mllm_effect"]["mse"], result["without_mllm"]["mse"]
+    effect = result["mllm_effect"]["mse"]
+    base = result["without_mllm"]["mse"]
     if not (base and (effect["estimate"] or effect["low"] or effect["high"])):
         return "The MLLM changes no forecast of this table."
     line = f"The MLLM changes the MSE by {effect['estimate'] / base:+.1%}"
@@ -102,7 +103,8 @@ def format_mllm_effect(result: dict[str, Any]) -> str:
 def format_result(result: dict[str, Any]) -> str:
     compared = [format_comparison(result["difference"])] if "difference" in result else []
     compared += [format_mllm_effect(result)] if "mllm_effect" in result else []
-    overall, by_variable = build_overall_table(result), build_variable_table(result)
+    overall = build_overall_table(result)
+    by_variable = build_variable_table(result)
     tables = [overall.to_string(), *compared, by_variable.to_string()]
     parts = [format_summary_line(result), *tables, SKILL_LEGEND]
     parts += [format_threshold(*item) for item in result.get("thresholds", {}).items()]
@@ -126,7 +128,8 @@ def format_threshold(variable: str, scores: dict[str, Any]) -> str:
 
 
 def format_fold_scores(scores: list[dict[str, Any]]) -> str:
-    rows, columns = {}, {"tested": "tested", "targets": "targets", "mse": "MSE"}
+    rows = {}
+    columns = {"tested": "tested", "targets": "targets", "mse": "MSE"}
     for result in scores:
         others = {
             f"{k} MSE": baseline["mse"] for k, baseline in get_baseline_scores(result).items()

@@ -17,7 +17,8 @@ class MirrorAugmentation:
 
     def __init__(self, task: Task, config: TrainConfig) -> None:
         groups = (get_variable_indices(names, task.variables) for names in config.mirror)
-        center, spread = task.scaling.center, task.scaling.spread
+        center = task.scaling.center
+        spread = task.scaling.spread
         self._axes = [(group, center[group].mean(), spread[group].mean()) for group in groups]
         self._variable_count = len(task.variables)
 
@@ -27,7 +28,8 @@ class MirrorAugmentation:
         if not self._axes:
             return None
         shape = len(is_altered), self._variable_count
-        sign, offset = np.ones(shape), np.zeros(shape)
+        sign = np.ones(shape)
+        offset = np.zeros(shape)
         for group, center, spread in self._axes:
             flip = is_altered & (random.random(shape[0]) < 0.5)
             shift = is_altered * random.normal(0, MIRROR_SHIFT * spread, shape[0])

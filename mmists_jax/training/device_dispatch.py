@@ -55,7 +55,8 @@ class DeviceDispatcher(Dispatcher):
             self._columns = jax.tree.map(lambda array: resident[id(array)], columns)
         else:
             log.info("The data are too large for the devices' memory, so they are streamed.")
-        sizes, count = samples.count_rows("history"), self.batcher.layout.samples
+        sizes = samples.count_rows("history")
+        count = self.batcher.layout.samples
         sizes = sizes[sizes <= max(count, 8) * max(1, np.median(sizes))]  # outliers pad no others
         self._capacity = int(count * sizes.mean() + CAPACITY_MARGIN * count**0.5 * sizes.std()) + 1
         self.program = jax.jit(
@@ -75,7 +76,8 @@ class DeviceDispatcher(Dispatcher):
         return round_up_to_multiple(self.devices.count, super()._compute_steps_per_dispatch(layout))
 
     def _build_stack(self, plans: list[BatchSpec]) -> StepInput:
-        layout, height = plans[0].layout, self._get_steps_per_dispatch(plans[0].layout)
+        layout = plans[0].layout
+        height = self._get_steps_per_dispatch(plans[0].layout)
         row_count = max(int(plan.samples.count_rows("history").sum()) for plan in plans)
         # Capacities double, so that few shapes are compiled.
         capacity = self._capacity << ((row_count - 1) // self._capacity).bit_length()
@@ -88,7 +90,8 @@ class DeviceDispatcher(Dispatcher):
     def _describe_batch(
         self, plan: BatchSpec, capacity: int
     ) -> tuple[WindowIndices, GatheredRows | None, float]:
-        windows, rows = self.describe_windows(plan), None
+        windows = self.describe_windows(plan)
+        rows = None
         if self._columns is None:
             rows = self.batcher.read_rows(plan.samples, windows, plan.layout, self.store)
             rows = rows.pad_to_capacity(self.batcher.pad_layout(plan.layout), capacity)

@@ -56,8 +56,11 @@ class Dispatcher:
         token_share: float,
         sampling: TargetSampling | None,
     ) -> None:
-        self.batcher, self.store, self.devices = batcher, store, devices
-        self._token_share, self._sampling = token_share, sampling
+        self.batcher = batcher
+        self.store = store
+        self.devices = devices
+        self._token_share = token_share
+        self._sampling = sampling
         self._get_steps_per_dispatch = functools.cache(self._compute_steps_per_dispatch)
 
     def prepare_samples(self, samples: WindowSet) -> None:
@@ -96,7 +99,8 @@ class Dispatcher:
         if self._sampling is not None:
             arguments = *self._sampling, sampling_phase, self.devices.count
             batch, targets = draw_targets(batch, targets, *arguments)
-        scale, center = targets.scale.astype(np.float32), targets.center.astype(np.float32)
+        scale = targets.scale.astype(np.float32)
+        center = targets.center.astype(np.float32)
         return StepInput(batch, targets._replace(scale=scale, center=center))
 
     def _build_stack(self, plans: list[BatchSpec]) -> StepInput:

@@ -39,17 +39,24 @@ class EpochPlanner:
     def __init__(
         self, shifts: OriginShifts, batcher: Batcher, store: TokenStore | None, config: TrainConfig
     ) -> None:
-        self.samples, self._shifts, self._batcher = shifts.samples, shifts, batcher
-        self._store, self._config = store, config
+        self.samples = shifts.samples
+        self._shifts = shifts
+        self._batcher = batcher
+        self._store = store
+        self._config = config
         self._required_slots = batcher.layout.count_required_slots(self.samples, batcher.config)
         self._mirror = MirrorAugmentation(batcher.task, config)
 
     def plan_epoch(self, epoch: int) -> Iterator[BatchSpec]:
-        config, batcher, count = self._config, self._batcher, len(self.samples)
+        config = self._config
+        batcher = self._batcher
+        count = len(self.samples)
         random = np.random.default_rng([config.seed, epoch])
         phases = np.random.default_rng([config.seed, epoch, 1])
-        order, shift = random.permutation(count), random.random(count)
-        samples, required_slots = self.samples[order], self._required_slots[order]
+        order = random.permutation(count)
+        shift = random.random(count)
+        samples = self.samples[order]
+        required_slots = self._required_slots[order]
         is_altered = ~_select_evenly(config.token_share, count)
         is_fixed = _select_evenly(max(config.token_share, MIN_UNSHIFTED_FRACTION), count)
 

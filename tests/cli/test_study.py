@@ -76,11 +76,13 @@ def test_plan_orders_settings_variant_and_grid():
 
 
 def test_plan_crosses_sources_variants_and_grid(tmp_path):
-    variants, grid = ["default", "paper+no-qbe"], ["model.width=16,64"]
+    variants = ["default", "paper+no-qbe"]
+    grid = ["model.width=16,64"]
     arms = plan_study([], {"train.epochs": 2}, ["activity", "physionet"], variants, grid)
     assert len({arm.get_run_directory(tmp_path, 0) for arm in arms}) == 8
     assert arms[-1].labels == {"source": "physionet", "variant": variants[1], "model.width": "64"}
-    model, train = arms[-1].config.model, arms[-1].config.train
+    model = arms[-1].config.model
+    train = arms[-1].config.train
     assert (model.width, model.patch, model.qbe_layers, train.epochs) == (64, 1, 0, 2)
 
 

@@ -28,10 +28,12 @@ def embed_notes(encoder, *texts):
 
 def compute_plain_vector(encoder, text):
     """Each sentence alone through every layer of the stock model, with no cache or padding."""
-    language, activations = PlainForward(encoder.directory).model.get_decoder(), []
+    language = PlainForward(encoder.directory).model.get_decoder()
+    activations = []
     for layer in language.layers[:2]:
         layer.mlp.down_proj.register_forward_pre_hook(lambda _, x: activations.append(x[0][0]))
-    means, chunks = [], encoder.split_note(text)
+    means = []
+    chunks = encoder.split_note(text)
     for chunk in chunks:
         with torch.no_grad():
             language(torch.tensor([[*encoder._chat.fixed_ids, *chunk]]))

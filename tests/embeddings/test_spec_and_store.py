@@ -71,7 +71,10 @@ def test_image_resize_preserves_rows(variables, length):
 
 def test_heatmap_shows_mean_values(unit_task):
     history = build_history([(-8, 99), (-3.5, 99), (-3, -99), (0, -99)], [], [(-5, 99)])
-    black, red, purple, blue = (0, 0, 0), (255, 0, 0), (128, 0, 128), (0, 0, 255)
+    black = (0, 0, 0)
+    red = (255, 0, 0)
+    purple = (128, 0, 128)
+    blue = (0, 0, 255)
     np.testing.assert_array_equal(
         image.draw_image("heatmap", history, unit_task, 4),
         [[red, black, purple, blue], [black] * 4, [black, red, black, black], [black] * 4],
@@ -92,10 +95,8 @@ def test_line_plot_uses_one_panel_per_variable(unit_task):
 def test_image_shows_all_variables_and_empty_history(unit_task, kind, variables):
     ones = np.ones(variables)
     scaling = unit_task.scaling.model_copy(update={"center": ones, "spread": ones, "gap": ones})
-    task, side = (
-        unit_task.model_copy(update={"scaling": scaling}),
-        image.compute_canvas_side(variables, 64),
-    )
+    task = unit_task.model_copy(update={"scaling": scaling})
+    side = image.compute_canvas_side(variables, 64)
     empty = Histories(np.zeros((1, variables), int), np.empty(0, int), np.empty(0), np.empty(0))
     blank = image.draw_image(kind, empty, task, 64)
     assert blank.shape == (side, side, 3)

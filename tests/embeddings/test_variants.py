@@ -68,12 +68,11 @@ def test_variant_changes_only_stated_input(data, variant):
     changed = {key for key in default if default[key] != laid_over[key]}
     assert changed <= {"embed.image", "embed.prompt", "embed.note_tokens"}
 
-    spec, shown = build_spec(data, variant), COMPLETE_INPUT | CHANGES[variant]
+    spec = build_spec(data, variant)
+    shown = COMPLETE_INPUT | CHANGES[variant]
     sample = select_sample_with_notes(data.samples)
-    sample_input, whole = (
-        spec.build_sample_input(sample, 0),
-        build_spec(data).build_sample_input(sample, 0),
-    )
+    sample_input = spec.build_sample_input(sample, 0)
+    whole = build_spec(data).build_sample_input(sample, 0)
     assert whole.notes and whole.statistics
     assert spec.fixed_text == " ".join(shown[part] for part in PARTS if shown[part])
     assert sample_input.notes == (whole.notes if shown["notes"] else [])

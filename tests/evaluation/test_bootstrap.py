@@ -29,10 +29,12 @@ def test_bootstrap_matches_rescored_draws():
 
 
 def test_bootstrap_covers_true_difference():
-    random, covered = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    covered = []
     for _ in range(200):
         shared = random.exponential(100, (50, 2))
-        first, second = shared + 1 + random.normal(size=(50, 2)), shared
+        first = shared + 1 + random.normal(size=(50, 2))
+        second = shared
         found = estimate_paired_difference(first, second, np.ones((50, 2), int), resamples=200)
         covered.append(found.low < 1 < found.high)
         assert found.high - found.low < 0.7

@@ -38,7 +38,8 @@ def last_values(exported, fitted):
 
 
 def test_export_matches_source_rows(exported, vitals, notes):
-    numbers, ids = [], []
+    numbers = []
+    ids = []
     vitals = vitals.groupby(["id", "time", "variable"], as_index=False)["value"].mean()
     vitals = vitals.round({"value": 6})
     for split in SPLITS:
@@ -184,7 +185,9 @@ def test_format_comparison_follows_interval(low, high, records, words):
 
 
 def test_commands_run_from_export_to_score(fitted, vitals, tmp_path):
-    run, table, out = tmp_path / "run", tmp_path / "vitals.csv", tmp_path / "out"
+    run = tmp_path / "run"
+    table = tmp_path / "vitals.csv"
+    out = tmp_path / "out"
     fitted.save(run)
     vitals.to_csv(table, index=False)
     source = ["--config", run / "config.yaml", "--data", table]

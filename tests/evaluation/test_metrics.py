@@ -64,7 +64,8 @@ def test_evaluate_scores_other_rows_on_same_dates(model, table):
 
 def test_find_trained_windows_keeps_later_rows_of_training_ids():
     table = build_frame(build_ids(40), range(30))
-    config, ends = DataConfig(history="6", horizon="2"), 3 + np.arange(40).repeat(30) // 2
+    config = DataConfig(history="6", horizon="2")
+    ends = 3 + np.arange(40).repeat(30) // 2
     data = load_dataset(config, table[table["time"] < ends])
     match_rows = functools.partial(find_last_known_times, digests=data.compute_training_digests())
     samples = load_for_task(config, data.task, InputTables(table), split=False).samples

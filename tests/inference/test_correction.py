@@ -18,7 +18,8 @@ from mmists_jax.inference.notes.correction import NoteCorrection
 from mmists_jax.inference.notes.correction_fit import fit_note_correction
 from mmists_jax.preprocessing.dataset_builder import load_dataset
 
-HOUR_COUNT, DELAY = 3000, 4
+HOUR_COUNT = 3000
+DELAY = 4
 EFFECTS = {"rise": 2.0, "fall": -2.0, "calm": 0.0}
 
 
@@ -34,14 +35,13 @@ def read_vectors(texts):
 def build_dataset(seed, effects=EFFECTS, id_count=1, note_rate=0.1):
     """White noise, to which each note adds its first word's effect, DELAY to DELAY + 2 hours on."""
     random = np.random.default_rng(seed)
-    value, noted = (
-        random.normal(size=HOUR_COUNT + 10),
-        np.flatnonzero(random.random(HOUR_COUNT) < note_rate),
-    )
+    value = random.normal(size=HOUR_COUNT + 10)
+    noted = np.flatnonzero(random.random(HOUR_COUNT) < note_rate)
     kinds = random.choice(list(effects), len(noted))
     for hour, kind in zip(noted, kinds, strict=True):
         value[hour + DELAY : hour + DELAY + 3] += effects[kind]
-    hours, length = np.arange(HOUR_COUNT), HOUR_COUNT // id_count
+    hours = np.arange(HOUR_COUNT)
+    length = HOUR_COUNT // id_count
     table = pd.DataFrame({"id": hours // length, "time": hours % length, "x": value[:HOUR_COUNT]})
     texts = [f"{kind} word{random.integers(50)}" for kind in kinds]
     notes = pd.DataFrame({"id": noted // length, "time": noted % length + 0.5, "text": texts})
@@ -111,7 +111,8 @@ def test_too_few_windows_give_inactive_correction(caplog):
 def test_window_without_notes_keeps_its_forecasts():
     dataset, correction = get_fitted()
     samples = dataset["test"]
-    before, after = forecast_zero(samples), apply_correction(correction, dataset, samples)
+    before = forecast_zero(samples)
+    after = apply_correction(correction, dataset, samples)
     is_noted = samples.count_rows("notes")[before.queries.sample] > 0
     assert 0 < is_noted.mean() < 1 and (after.point[is_noted] != 0).all()
     np.testing.assert_array_equal(after.point[~is_noted], before.point[~is_noted])
@@ -133,7 +134,8 @@ def test_forecast_depends_on_no_other_window_or_chunk(monkeypatch):
 
 def test_only_notes_of_the_histories_are_read():
     dataset, correction = get_fitted()
-    samples, requested = dataset["test"][:20], []
+    samples = dataset["test"][:20]
+    requested = []
     apply_correction(correction, dataset, samples, lambda t: requested.extend(t) or read_vectors(t))
     first, last = samples.windows["notes"][[0, -1], [0, 1]]
     assert requested == sorted(set(samples.table.notes.text[first:last]))
@@ -170,7 +172,9 @@ def test_arrays_restore_correction():
 
 def test_burst_of_notes_stays_within_fitted_errors():
     dataset = build_dataset(1, {"event": 2.0})
-    correction, sample, count = fit_correction(dataset), dataset["test"][1:2], 2000
+    correction = fit_correction(dataset)
+    sample = dataset["test"][1:2]
+    count = 2000
     time = np.full(count, sample.windows["origin"][0] - DELAY + 0.5)
     notes = Notes(np.zeros(count, int), time, np.full(count, "event word1", object))
     windows = sample.windows.copy()

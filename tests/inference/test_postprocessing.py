@@ -61,7 +61,8 @@ def test_calibration_shrinks_on_few_windows(walks):
 
 
 def test_window_counter_discounts_windows_of_one_id(walks):
-    counter, record = WindowCounter(walks["all"], walks.task), walks["all"].windows["record"]
+    counter = WindowCounter(walks["all"], walks.task)
+    record = walks["all"].windows["record"]
     one_for_each_id = np.unique(record, return_index=True)[1]
     assert counter.count_windows(one_for_each_id[:25]) == 25
     assert counter.count_windows(np.flatnonzero(record == 0)[:25]) == 5

@@ -33,7 +33,9 @@ def test_help_imports_no_heavy_packages(module):
 
 
 def test_commands_run_from_extraction_to_forecasts(vitals, tiny_settings, tmp_path, caplog):
-    table, run, out = tmp_path / "my table.csv", tmp_path / "run", tmp_path / "out.csv"
+    table = tmp_path / "my table.csv"
+    run = tmp_path / "run"
+    out = tmp_path / "out.csv"
     vitals.rename(columns={"id": "Patient"}).to_csv(table, index=False)
     source = [
         "--data",

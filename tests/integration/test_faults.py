@@ -34,7 +34,8 @@ def stop_process(process, how):
 
 @pytest.mark.slow
 def test_extraction_recovers_from_faults(source, tmp_path):
-    random, root = np.random.default_rng(0), tmp_path / "stores"
+    random = np.random.default_rng(0)
+    root = tmp_path / "stores"
     source = [*source, *to_options(IN_PROMPT), "--stride", "1h"]
     command = ["embed.extract", *source, "--store", root]
     with start_command("embed.extract", *source, "--store", tmp_path / "whole") as undisturbed:
@@ -87,7 +88,8 @@ def assert_same_run(run, other):
 
 @pytest.mark.slow
 def test_training_recovers_from_faults(train, undisturbed, tmp_path, caplog):
-    random, run = np.random.default_rng(0), RunDirectory(tmp_path)
+    random = np.random.default_rng(0)
+    run = RunDirectory(tmp_path)
     assert len(undisturbed.read_metrics()) < EARLY_STOPPING["train.epochs"]
     early, late = random.integers([3, 12], [8, 20])
     moments = [

@@ -95,7 +95,8 @@ def test_import_disables_gpu_preallocation(monkeypatch, given, expected):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_predict_unmaps_tokens_before_deletion(fitted, notes, vitals, monkeypatch):
-    cleanup, mapped = tempfile.TemporaryDirectory.cleanup, []
+    cleanup = tempfile.TemporaryDirectory.cleanup
+    mapped = []
 
     def record_and_clean_up(directory):
         mapped.append(directory.name in Path("/proc/self/maps").read_text())

@@ -34,7 +34,8 @@ def build_device_environment(count):
 
 
 def assert_same_to_rounding(run, fitted):
-    ours, single = RunDirectory(run).read_metrics(), fitted.model.run.read_metrics()
+    ours = RunDirectory(run).read_metrics()
+    single = fitted.model.run.read_metrics()
     for name in ("epoch", "train_loss", "val_mse"):
         np.testing.assert_allclose([x[name] for x in ours], [x[name] for x in single], rtol=1e-3)
     # Training amplifies rounding in a few weights, as where a ReLU's input is near 0.
@@ -159,7 +160,10 @@ def test_torchrun_workers_exit_and_resume(source, vitals, notes, tiny_settings, 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.slow
 def test_training_memory_stays_below_store_size(tmp_path, monkeypatch):
-    cap, width, tokens, samples = 1_300_000_000, 1024, 128, 15_000
+    cap = 1_300_000_000
+    width = 1024
+    tokens = 128
+    samples = 15_000
     record, step = np.divmod(np.arange(2 * samples), 2)
     table = pd.DataFrame({"id": record, "time": step, "x": np.sin(record + step)})
     table["split"] = np.array(["train"] * 4 + ["val"] + ["test"] * 5)[record % 10]
@@ -178,7 +182,8 @@ def test_training_memory_stays_below_store_size(tmp_path, monkeypatch):
         data.samples, tmp_path
     )
     directory.mkdir()
-    lengths, release = np.full(len(data.samples), tokens), Release(revision=None, digest="")
+    lengths = np.full(len(data.samples), tokens)
+    release = Release(revision=None, digest="")
     monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=np.inf))
     TokenStore.create(
         directory, lengths, np.empty((0, width)), fingerprint="", backbone="", release=release

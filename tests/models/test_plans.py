@@ -15,10 +15,12 @@ TABLE = build_dosed_table(4)[0]
 
 def test_impulses_match_direct_sum():
     dataset = load_dataset(DataConfig(**OPTIONS), TABLE)
-    table, task = dataset.samples.table, dataset.task
+    table = dataset.samples.table
+    task = dataset.task
     rows = table.observations.select_rows(table.observations.variable == 0)
     time = np.random.default_rng(0).uniform(rows.time.min(), rows.time.max(), 50)
-    time[:5], record = rows.time[rows.record == 2][:5], np.full(50, 2)
+    time[:5] = rows.time[rows.record == 2][:5]
+    record = np.full(50, 2)
     features = compute_signals(table, task, 0, record, time)
     own = rows.select_rows(rows.record == 2)
     age = time[:, None] - own.time[None]
@@ -44,7 +46,8 @@ def test_known_future_rejects_bad_names(options, message):
 @pytest.mark.parametrize(("run_length", "is_held"), [(12, True), (1, False)])
 def test_restated_level_reads_as_its_changes(run_length, is_held):
     dose = build_frame(["a"], HOURS, 2.0 * (np.arange(72) // run_length % 3 == 1), "dose")
-    level, config = build_frame(["a"], HOURS), DataConfig(**OPTIONS)
+    level = build_frame(["a"], HOURS)
+    config = DataConfig(**OPTIONS)
     restated, changes = (
         load_dataset(config, pd.concat([level, rows]))
         for rows in (dose, dose[dose["value"].diff() != 0])
@@ -62,12 +65,11 @@ def test_monthly_plans_survive_unpermuted_copy():
     months = pd.date_range("2015-01-01", periods=60, freq="MS")
     table = pd.concat([build_frame(["a"], months), build_frame(["a"], months, range(60), "dose")])
     dataset = load_dataset(DataConfig(history="6mo", horizon="1mo", known_future=("dose",)), table)
-    samples, task = dataset["val"], dataset.task
+    samples = dataset["val"]
+    task = dataset.task
     copied = permute_feature(samples, task, None, np.arange(len(samples)))
-    sample, time = (
-        samples.gather_queries().sample,
-        samples.target_rows.time[samples.locate_queries()],
-    )
+    sample = samples.gather_queries().sample
+    time = samples.target_rows.time[samples.locate_queries()]
     expected, actual = (
         compute_signals(part.table, task, 0, part.windows["record"][sample], time)[:, 1]
         for part in (samples, copied)

@@ -17,7 +17,8 @@ LEVELS = np.geomspace(0.2, 2e5, len(IDS))
 
 @pytest.fixture(scope="module")
 def table():
-    random, shape = np.random.default_rng(0), (len(IDS), len(DAYS))
+    random = np.random.default_rng(0)
+    shape = (len(IDS), len(DAYS))
     variables = {
         "sales": LEVELS[:, None] * random.normal(1, 0.08, shape),
         "users": 50 * np.exp(0.025 * np.arange(len(DAYS))) * random.normal(1, 0.04, shape),

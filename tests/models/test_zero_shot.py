@@ -11,7 +11,8 @@ from tests.support.commands import SMALL, assert_fails, run_command
 from tests.support.tables import build_frame, build_ids
 
 HOURS = pd.date_range("2025-05-05", periods=24 * 12, freq="h")
-ORIGIN, COLUMNS = HOURS[24 * 9], ["forecast", "q0.1", "q0.5", "q0.9"]
+ORIGIN = HOURS[24 * 9]
+COLUMNS = ["forecast", "q0.1", "q0.5", "q0.9"]
 TASK = {"history": "3d", "horizon": "1d"}
 
 

@@ -26,7 +26,8 @@ def test_format_1_run_gives_recorded_forecasts(tmp_path, monkeypatch):
         model.predict("generated_vitals.csv", every="3h", mllm=False, quantiles=[0.95])
 
     # The backbone is gone, so these scores can only come from the stored tokens.
-    scores, recorded = model.evaluate(), pd.read_json("scores.json", typ="series")
+    scores = model.evaluate()
+    recorded = pd.read_json("scores.json", typ="series")
     np.testing.assert_allclose([scores[name] for name in recorded.index], recorded, rtol=1e-4)
     assert abs(scores["mse"] / scores["without_mllm"]["mse"] - 1) > 1e-3
 
@@ -60,7 +61,8 @@ def test_format_1_run_resumes_to_recorded_weights(unfinished):
     np.testing.assert_allclose(
         forecasts.iloc[:, 3:7], pd.read_csv("forecasts.csv").iloc[:, 3:7], atol=0.02
     )
-    scores, expected = model.evaluate(), pd.read_json("scores.json", typ="series")
+    scores = model.evaluate()
+    expected = pd.read_json("scores.json", typ="series")
     np.testing.assert_allclose([scores[name] for name in expected.index], expected, rtol=1e-2)
 
     # Format 1 keeps no digests of its training rows, so they come from its data.

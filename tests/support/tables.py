@@ -23,7 +23,8 @@ def build_ids(id_count):
 def build_dosed_table(id_count=24, hour_count=160):
     """Hourly `level` follows random doses. `noise` and the static `height` affect nothing."""
     random = np.random.default_rng(0)
-    shape, ids = (id_count, hour_count), build_ids(id_count)
+    shape = (id_count, hour_count)
+    ids = build_ids(id_count)
     times = pd.date_range("2025-05-05", periods=hour_count, freq="h")
     dose = random.uniform(1, 3, shape) * (random.random(shape) < 0.15)
     age = np.arange(hour_count)[None] - np.arange(hour_count)[:, None]

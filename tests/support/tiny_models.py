@@ -56,7 +56,8 @@ def save_smolvlm(directory):
 def save_smolvlm2(directory):
     """The same weights as a `smolvlm` model, with the processor file that transformers 5 saves."""
     config = json.loads((save_smolvlm(directory) / "config.json").read_text())
-    config["model_type"], config["vision_config"]["model_type"] = "smolvlm", "smolvlm_vision"
+    config["model_type"] = "smolvlm"
+    config["vision_config"]["model_type"] = "smolvlm_vision"
     write_json(directory / "config.json", config)
     (directory / "preprocessor_config.json").unlink()
     pixels = {"image_mean": [0.2, 0.4, 0.6], "image_std": [0.3] * 3, "rescale_factor": 0.005}

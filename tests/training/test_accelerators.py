@@ -11,7 +11,8 @@ from tests.support.commands import NO_PRIOR, SMALL
 
 
 def test_bfloat16_step_keeps_reductions_in_float32(fitted_with_prompt, monkeypatch):
-    model, dataset = fitted_with_prompt.model, fitted_with_prompt._dataset
+    model = fitted_with_prompt.model
+    dataset = fitted_with_prompt._dataset
     config = model.config.apply_settings({"model.members": 2})
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     store = model.open_stored_tokens(dataset.samples, None, False)

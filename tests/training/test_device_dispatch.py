@@ -39,7 +39,8 @@ def generate_table(random):
 
 
 def write_store(directory, sample_count, random):
-    lengths, shared = random.integers(0, 4, sample_count), random.normal(size=(2, WIDTH))
+    lengths = random.integers(0, 4, sample_count)
+    shared = random.normal(size=(2, WIDTH))
     origin = {"fingerprint": "", "backbone": "", "release": Release(revision=None, digest="")}
     store = TokenStore.create(directory, lengths, shared, **origin)
     for index, length in enumerate(lengths):
@@ -49,8 +50,10 @@ def write_store(directory, sample_count, random):
 
 
 def attach_random_prior(samples):
-    offsets, windows = compute_offsets(samples.count_rows("queries")), samples.windows.copy()
-    windows["prior_row"], random = offsets[:-1], np.random.default_rng(0)
+    offsets = compute_offsets(samples.count_rows("queries"))
+    windows = samples.windows.copy()
+    windows["prior_row"] = offsets[:-1]
+    random = np.random.default_rng(0)
     knots, hidden = (random.random((offsets[-1], n)) for n in (len(KNOT_LEVELS), WIDTH))
     prior = PriorForecasts(knots, hidden.astype(np.float16), knots[:, 0] > 0, knots[:, 0])
     return WindowSet(samples.table, samples.target_rows, windows, prior)
@@ -71,7 +74,8 @@ def test_device_batches_equal_host_batches(is_resident, tmp_path, monkeypatch):
     settings |= {"data.known_future": ["dose"], "model.max_points": 6, "train.mirror": [["b"]]}
     config = load_config([], settings)
     dataset = load_dataset(config.data, generate_table(random))
-    samples, store = dataset.samples, write_store(tmp_path, len(dataset.samples), random)
+    samples = dataset.samples
+    store = write_store(tmp_path, len(dataset.samples), random)
     layout = Layout.fit(samples, config.model, 8, 5)
     assert is_resident or not layout.can_hold(samples, config.model).all()
     if is_resident:  # one shape, to compile less
@@ -79,10 +83,8 @@ def test_device_batches_equal_host_batches(is_resident, tmp_path, monkeypatch):
     scaling = TokenScaling.fit(store, np.arange(len(samples)))
     batcher = Batcher(dataset.task, config.model, layout, scaling, WIDTH)
     shifts = OriginShifts(samples, dataset.task, config.train, attach_random_prior, 2)
-    arguments, sampling = (
-        (shifts, batcher, store, config.train, 0),
-        TargetSampling(np.arange(1.0, 4), 30),
-    )
+    arguments = (shifts, batcher, store, config.train, 0)
+    sampling = TargetSampling(np.arange(1.0, 4), 30)
 
     expected = list_step_inputs(*arguments, sampling=sampling)
     actual = list_step_inputs(*arguments, DeviceDispatcher, sampling)
@@ -92,7 +94,8 @@ def test_device_batches_equal_host_batches(is_resident, tmp_path, monkeypatch):
 
 
 def test_epoch_reads_nothing_from_device_before_its_end(vitals, monkeypatch):
-    events, run_steps = [], loop.Trainer.run_steps
+    events = []
+    run_steps = loop.Trainer.run_steps
     array_type = type(jax.numpy.zeros(1))
 
     def record_events(trainer, stacks, bar):

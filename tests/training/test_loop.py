@@ -126,7 +126,8 @@ def test_ensemble_members_train_independently(vitals):
         forecaster = Forecaster(history="24h", horizon="6h", mllm=False, settings=settings)
         return forecaster.fit(vitals).model
 
-    single, pair = model(1), model(2)
+    single = model(1)
+    pair = model(2)
     moved = pair.network.to_arrays(pair.weights - pair.network.initial)
     assert all(change[member].any() for change in moved.values() for member in range(2))
     np.testing.assert_allclose(pair.weights[0], single.weights[0], atol=1e-3)

@@ -17,7 +17,8 @@ from mmists_jax.inference.notes import pairs
 from mmists_jax.runtime.ragged import compute_offsets, find_run_starts
 
 VectorReader = Callable[[Shaped[np.ndarray, " notes"]], Float[np.ndarray, "notes width"]]
-MAX_CHUNK_PAIR_COUNT, MAX_CHUNK_NOTE_COUNT = 2_000_000, 10_000
+MAX_CHUNK_PAIR_COUNT = 2_000_000
+MAX_CHUNK_NOTE_COUNT = 10_000
 NORMAL_INTERVAL_WIDTH = 2.56  # from 0.1 to 0.9, in standard deviations
 MAX_SPREAD_FACTOR = 5
 
@@ -97,18 +98,19 @@ class NoteCorrection:
         has_periods = len(self.timing_weights) > 1
         later_start = task.cutoffs[1] if has_periods and task.cutoffs else np.inf
         for start, stop in itertools.pairwise([*find_run_starts(chunk_index), len(samples)]):
-            chunk, point = samples[start:stop], forecasts.point[offsets[start] : offsets[stop]]
-            source_index, note_rows = (
-                pairs.choose_source_indices(len(chunk), shuffle_seed),
-                pairs.list_shown_notes(chunk),
-            )
+            chunk = samples[start:stop]
+            point = forecasts.point[offsets[start] : offsets[stop]]
+            source_index = pairs.choose_source_indices(len(chunk), shuffle_seed)
+            note_rows = pairs.list_shown_notes(chunk)
             scores = self._compute_scores(samples.table.notes.text[note_rows], read_vectors)
             is_later = np.repeat(
                 chunk.windows["origin"] >= later_start, chunk.count_rows("queries")
             )
             for noted in pairs.iterate_note_query_pairs(chunk, point, task, source_index):
-                rows, variable = offsets[start] + noted.rows, noted.variable
-                period, ranges = is_later[noted.rows].astype(int), self.ranges[variable]
+                rows = offsets[start] + noted.rows
+                variable = noted.variable
+                period = is_later[noted.rows].astype(int)
+                ranges = self.ranges[variable]
                 query, note, knot, _ = noted.timing
                 timing = self.timing_weights[period[query], variable, knot]
                 terms = [(rows[query], note, noted.compute_timing_terms(timing, ranges))]

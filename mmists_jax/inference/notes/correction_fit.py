@@ -25,16 +25,20 @@ from mmists_jax.inference.notes.regression import (
 log = logging.getLogger("mmists")
 
 # Larger splits are subsampled, to bound time and memory.
-MAX_PAIR_COUNT, MAX_NOTE_COUNT, BLOCK_WINDOW_COUNT = 4_000_000, 20_000, 50
+MAX_PAIR_COUNT = 4_000_000
+MAX_NOTE_COUNT = 20_000
+BLOCK_WINDOW_COUNT = 50
 # A variable needs this many training windows with notes, and validation this many clusters.
-MIN_WINDOW_COUNT, MIN_CLUSTER_COUNT = 20, 5
+MIN_WINDOW_COUNT = 20
+MIN_CLUSTER_COUNT = 5
 # Targets are clipped to the quantiles this far from either end.
 OUTLIER_FRACTION = 0.002
 STACKING_PENALTY = 2.0
 # The model has fitted the train split's errors, so a validation error counts this many times.
 VALIDATION_WEIGHT = 6.0
 # The correction grows from nothing to its full size between these validation gains and z-scores.
-GAIN_RANGE, Z_SCORE_RANGE = (0.003, 0.01), (1.0, 2.0)
+GAIN_RANGE = (0.003, 0.01)
+Z_SCORE_RANGE = (1.0, 2.0)
 
 
 class _Errors(NamedTuple):
@@ -65,7 +69,8 @@ def fit_note_correction(
     shuffle_seed: int | None = None,
 ) -> NoteCorrection:
     """Returns an inactive correction unless it lowers the error of `compute_forecasts`."""
-    train, validation = _select_fitted_samples(train), _select_fitted_samples(validation)
+    train = _select_fitted_samples(train)
+    validation = _select_fitted_samples(validation)
     cluster_count = len(np.unique(metrics.assign_clusters(validation, task)))
     if len(train) < MIN_WINDOW_COUNT or cluster_count < MIN_CLUSTER_COUNT:
         log.warning(
@@ -77,7 +82,8 @@ def fit_note_correction(
     windows = np.concatenate([train.windows, validation.windows])
     samples = dataclasses.replace(train, windows=windows, prior=None)
     point = np.concatenate([compute_forecasts(part).point for part in (train, validation)])
-    queries, fold = samples.gather_queries(), _assign_folds(samples, len(train), task)
+    queries = samples.gather_queries()
+    fold = _assign_folds(samples, len(train), task)
     source_index = pairs.choose_source_indices(len(samples), shuffle_seed)
     note_rows = pairs.list_shown_notes(samples)
     is_shown = [
@@ -86,7 +92,8 @@ def fit_note_correction(
     ]
     features = TextFeatures(read_vectors(samples.table.notes.text[note_rows]), np.stack(is_shown))
 
-    fits, columns = {}, np.zeros((len(_Errors._fields), len(point)))
+    fits = {}
+    columns = np.zeros((len(_Errors._fields), len(point)))
     value = task.scaling.standardise_values(queries.value, queries.variable)
     for noted in pairs.iterate_note_query_pairs(samples, point, task, source_index):
         sample = queries.sample[noted.rows]
@@ -94,7 +101,8 @@ def fit_note_correction(
             views = noted.views._replace(note=np.searchsorted(note_rows, noted.views.note))
             noted = dataclasses.replace(noted, views=views)
             fit = _fit_variable(noted, value[noted.rows], sample, fold[sample], features)
-            columns[:, noted.rows], is_scored = fit.errors, sample >= len(train)
+            columns[:, noted.rows] = fit.errors
+            is_scored = sample >= len(train)
             # A variable must gain on its own, and the table's test below counts those that do not.
             if (fit.errors.notes**2 - fit.errors.uncorrected**2)[is_scored].sum() < 0:
                 fits[noted.variable] = fit
@@ -125,7 +133,8 @@ def _fit_spread(
 
     Returns the root of the constant, relative to the uncorrected error, and of that proportion.
     """
-    remaining, size = (error - shift) ** 2, shift**2
+    remaining = (error - shift) ** 2
+    size = shift**2
     slope = np.clip(np.mean((size - size.mean()) * remaining) / (size.var() + 1e-30), 0, 1)
     constant = max(1 - slope * size.mean() / (remaining.mean() + 1e-30), 0.25)
     narrowing = min(abs(error - shift).sum() / (abs(error).sum() + 1e-30), 1)
@@ -136,7 +145,8 @@ def _select_fitted_samples(samples: WindowSet) -> WindowSet:
     """Evenly spaced blocks of the windows with notes. Neighbouring windows share their notes."""
     samples = samples[pairs.count_pairs(samples) > 0]
     block = np.arange(len(samples)) // BLOCK_WINDOW_COUNT
-    selected, stride = samples, 1
+    selected = samples
+    stride = 1
     while len(selected) > 2 * BLOCK_WINDOW_COUNT and (
         pairs.count_pairs(selected).sum() > MAX_PAIR_COUNT
         or len(pairs.list_shown_notes(selected)) > MAX_NOTE_COUNT
@@ -155,23 +165,24 @@ def _fit_variable(
     fold: Int[np.ndarray, " queries"],
     features: TextFeatures,
 ) -> _VariableFit:
-    targets, is_training = noted.to_targets(value), fold < VALIDATION_FOLD
+    targets = noted.to_targets(value)
+    is_training = fold < VALIDATION_FOLD
     ranges = np.quantile(targets[is_training], [OUTLIER_FRACTION, 1 - OUTLIER_FRACTION], axis=0)
     targets = targets.clip(*ranges)
     text = fit_text(noted, targets, ranges, fold, features)
     timing_column, timing_weights = fit_timing(noted, targets[:, 0], fold)
-    columns, unit = np.column_stack([text.columns, timing_column]), noted.units[:, 0]
-    error, levels = (
-        targets[:, 0] * unit,
-        noted.to_targets(noted.forecast).clip(*ranges) * noted.units,
-    )
+    columns = np.column_stack([text.columns, timing_column])
+    unit = noted.units[:, 0]
+    error = targets[:, 0] * unit
+    levels = noted.to_targets(noted.forecast).clip(*ranges) * noted.units
     controls = np.column_stack([unit, -unit, -levels[:, 1:]])
     mix = _stack_columns(columns, error, np.where(is_training, 1, VALIDATION_WEIGHT), sample)
     stacked = (
         error - x @ _stack_columns(x, error, is_training * 1.0, sample)
         for x in (columns, controls, np.hstack([controls, columns]))
     )
-    is_used, errors = mix[:-1] > 0, _Errors(error, error - columns @ mix, *stacked)
+    is_used = mix[:-1] > 0
+    errors = _Errors(error, error - columns @ mix, *stacked)
     used_text = text.weights[..., is_used], text.biases[:, is_used]
     return _VariableFit(mix[:-1], ranges, *used_text, mix[-1] * timing_weights, errors)
 
@@ -182,10 +193,14 @@ def _build_correction(
     strength: float,
     task: Task,
 ) -> NoteCorrection:
-    empty, periods = NoteCorrection.build_empty(task), slice(1 if task.cutoffs is None else 2)
-    mix, ranges, timing = empty.mix, empty.ranges, np.repeat(empty.timing_weights, 2, axis=0)
+    empty = NoteCorrection.build_empty(task)
+    periods = slice(1 if task.cutoffs is None else 2)
+    mix = empty.mix
+    ranges = empty.ranges
+    timing = np.repeat(empty.timing_weights, 2, axis=0)
     for variable, fit in fits.items():
-        mix[variable], ranges[variable] = strength * fit.mix.reshape(mix.shape[1:]), fit.ranges
+        mix[variable] = strength * fit.mix.reshape(mix.shape[1:])
+        ranges[variable] = fit.ranges
         timing[:, variable] = strength * fit.timing_weights
     weights, biases = features.to_vector_weights(
         np.concatenate([fit.text_weights[periods] for fit in fits.values()], axis=2),
@@ -228,8 +243,10 @@ def _measure_gain(samples: WindowSet, errors: _Errors, task: Task) -> tuple[floa
 
     Each is the lower of those without and with the controls, as frequent notes can act as one.
     """
-    queries, cluster = samples.gather_queries(), metrics.assign_clusters(samples, task)
-    counts, results = metrics.sum_by_cluster(None, queries, cluster, task), []
+    queries = samples.gather_queries()
+    cluster = metrics.assign_clusters(samples, task)
+    counts = metrics.sum_by_cluster(None, queries, cluster, task)
+    results = []
     for pair in (errors.uncorrected, errors.notes), (errors.controls, errors.controls_and_notes):
         before, after = (metrics.sum_by_cluster(x**2, queries, cluster, task) for x in pair)
         gain = estimate_paired_difference(before, after, counts, resamples=500)

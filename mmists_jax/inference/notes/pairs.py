@@ -13,7 +13,8 @@ from mmists_jax.runtime.ragged import expand_ranges
 
 # A text acts through a view: a triangular function of the gap from note to query, or for the
 # latest note, of the lead time. Gaps are fractions of history plus horizon, half an octave apart.
-GAP_KNOTS, LEAD_KNOTS = np.arange(-6, 0, 0.5), np.linspace(0, 1, 3)
+GAP_KNOTS = np.arange(-6, 0, 0.5)
+LEAD_KNOTS = np.linspace(0, 1, 3)
 VIEW_COUNT = len(GAP_KNOTS) + len(LEAD_KNOTS)
 # A note's existence acts through a finer basis, which resolves an hour of two weeks.
 TIMING_KNOTS = np.linspace(0, 1, 385)
@@ -49,7 +50,8 @@ class NoteQueryPairs:
         self, scores: Float[np.ndarray, "entries targets"], ranges: Float[np.ndarray, "2 targets"]
     ) -> Float[np.ndarray, "entries targets"]:
         """How far each entry's score is from the forecast. Both stay within the fitted `ranges`."""
-        query, current = self.views.query, self.to_targets(self.forecast).clip(*ranges)
+        query = self.views.query
+        current = self.to_targets(self.forecast).clip(*ranges)
         differences = (scores.clip(*ranges) - current[query]) * self.units[query]
         return differences * self.views.weight[:, None]
 
@@ -57,7 +59,8 @@ class NoteQueryPairs:
         self, weights: Float[np.ndarray, " entries"], ranges: Float[np.ndarray, "2 targets"]
     ) -> Float[np.ndarray, " entries"]:
         """A query's sum stays within the fitted errors, however many notes arrive at once."""
-        query, terms = self.timing.query, weights * self.timing.weight
+        query = self.timing.query
+        terms = weights * self.timing.weight
         total = np.bincount(query, terms, len(self.rows))
         limited = total.clip(min(ranges[0, 0], 0), max(ranges[1, 0], 0))
         factor = np.divide(limited, total, out=np.ones_like(total), where=total != 0)
@@ -71,12 +74,14 @@ def iterate_note_query_pairs(
     source_index: Int[np.ndarray, " samples"],
 ) -> Iterator[NoteQueryPairs]:
     """Each window has the notes of its `source_index`, which is itself except in a shuffled control."""
-    queries, windows = samples.gather_queries(), samples.windows[source_index]
+    queries = samples.gather_queries()
+    windows = samples.windows[source_index]
     has_notes = samples.count_rows("notes")[source_index] > 0
     center, scale = _compute_series_scales(samples, task)
     for variable in np.unique(queries.variable[has_notes[queries.sample]]).tolist():
         rows = np.flatnonzero((queries.variable == variable) & has_notes[queries.sample])
-        sample, lead = queries.sample[rows], queries.time[rows]
+        sample = queries.sample[rows]
+        lead = queries.time[rows]
         note, query = expand_ranges(*windows["notes"][sample].T)
         age = windows["origin"][sample[query]] - samples.table.notes.time[note]
         gap = (age + lead[query]) / task.window
@@ -139,6 +144,7 @@ def _evaluate_basis(
     """Linear interpolation between evenly spaced `knots`, constant beyond them."""
     position = ((x - knots[0]) / (knots[1] - knots[0])).clip(0, len(knots) - 1)
     left = position.astype(int).clip(max=len(knots) - 2)
-    column, weight = np.append(left, left + 1), np.append(left + 1 - position, position - left)
+    column = np.append(left, left + 1)
+    weight = np.append(left + 1 - position, position - left)
     kept = np.flatnonzero(weight > 1e-6)
     return Entries(query[kept % len(x)], note[kept % len(x)], column[kept], weight[kept])

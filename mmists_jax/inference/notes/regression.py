@@ -19,7 +19,8 @@ VALIDATION_FOLD = 4
 FITTED_FOLDS = ~np.eye(VALIDATION_FOLD + 2, VALIDATION_FOLD + 1, dtype=bool)
 FITTED_FOLDS[:-1, VALIDATION_FOLD] = False
 COMPONENT_COUNT = 1024
-TEXT_PENALTIES, TIMING_PENALTIES = np.geomspace(1e-4, 1e-1, 7), np.geomspace(1e-4, 10, 11)
+TEXT_PENALTIES = np.geomspace(1e-4, 1e-1, 7)
+TIMING_PENALTIES = np.geomspace(1e-4, 10, 11)
 # A text column is kept if its out-of-fold correlation is this many standard errors above 0.
 MIN_Z_SCORE = 1.5
 # The timing effect's prior is a sum of Gaussian kernels of these lengths, in knots.
@@ -46,7 +47,9 @@ class TextFeatures:
         self.values = vectors @ axes
         norm = np.sqrt((self.values[is_training] ** 2).sum(axis=1).mean()) + 1e-6
         self.values /= norm
-        self._projection, self.is_shown, self._models = gain[:, None] * axes / norm, is_shown, []
+        self._projection = gain[:, None] * axes / norm
+        self.is_shown = is_shown
+        self._models = []
         for folds in FITTED_FOLDS:
             x = self.values[is_shown[folds].any(axis=0)]
             mean = x.sum(axis=0) / max(1, len(x))
@@ -90,7 +93,8 @@ def fit_text(
 ) -> TextFit:
     """`noted.views.note` indexes `features`. A note is regressed on its queries' mean target."""
     query, note, view, weight = noted.views
-    is_training, note_count = fold < VALIDATION_FOLD, len(features.values)
+    is_training = fold < VALIDATION_FOLD
+    note_count = len(features.values)
     mean_target = targets[is_training].mean(axis=0)
     centered = targets - mean_target
     query_to_note = scipy.sparse.csr_array(
@@ -125,7 +129,8 @@ def fit_text(
 
     scores = np.zeros((len(query), TARGET_COUNT))
     for index in range(VALIDATION_FOLD + 1):
-        of_notes, rows = features.values @ chosen[index] + offsets[index], fold[query] == index
+        of_notes = features.values @ chosen[index] + offsets[index]
+        rows = fold[query] == index
         scores[rows] = of_notes.reshape(note_count, VIEW_COUNT, -1)[note[rows], view[rows]]
     # Ridge scores are shrunk. They are compared with the forecast, so they need their full scale.
     pooled = _sum_by_view(noted, scores * weight[:, None])[is_training]
@@ -149,11 +154,13 @@ def fit_timing(
     design = scipy.sparse.csr_array((weight, (query, knot)), (len(fold), len(TIMING_KNOTS)))
     parts = [(design[fold == i], residual[fold == i]) for i in range(VALIDATION_FOLD + 1)]
     grams = np.stack([(x.T @ x).toarray() for x, _ in parts])
-    covariances, factor = np.stack([x.T @ y for x, y in parts]), _get_timing_factor()
+    covariances = np.stack([x.T @ y for x, y in parts])
+    factor = _get_timing_factor()
     solutions = []
     for folds in FITTED_FOLDS:
         variances, basis = np.linalg.eigh(factor.T @ grams[folds].sum(axis=0) @ factor)
-        basis, penalties = factor @ basis, TIMING_PENALTIES * max(1, folds[fold].sum())
+        basis = factor @ basis
+        penalties = TIMING_PENALTIES * max(1, folds[fold].sum())
         gains = 1 / (variances.clip(min=0)[:, None] + penalties)
         solutions.append(basis @ (gains * (covariances[folds].sum(axis=0) @ basis)[:, None]))
     predictions = np.zeros((len(fold), len(TIMING_PENALTIES)))
@@ -176,7 +183,8 @@ def _get_timing_factor() -> Float[np.ndarray, "knots rank"]:
 def _sum_by_view(
     noted: NoteQueryPairs, values: Float[np.ndarray, "entries width"]
 ) -> Float[np.ndarray, "queries views width"]:
-    cell, size = noted.views.query * VIEW_COUNT + noted.views.column, len(noted.rows) * VIEW_COUNT
+    cell = noted.views.query * VIEW_COUNT + noted.views.column
+    size = len(noted.rows) * VIEW_COUNT
     sums = np.column_stack([np.bincount(cell, column, size) for column in values.T])
     return sums.reshape(len(noted.rows), VIEW_COUNT, -1)
 

@@ -62,7 +62,8 @@ class Network:
 
     def __init__(self, batcher: Batcher, seed: int, devices: Devices | None = None) -> None:
         self.devices = devices or Devices(jax.local_devices()[:1])
-        self.batcher, self._seed = dataclasses.replace(batcher, slices=self.devices.count), seed
+        self.batcher = dataclasses.replace(batcher, slices=self.devices.count)
+        self._seed = seed
         self._like = batcher.build_example_batch()
         # Without the settings that change only the inputs' values, or nothing in the network.
         config = dataclasses.replace(batcher.config, **UNSTRUCTURED_SETTINGS)
@@ -79,7 +80,8 @@ class Network:
         from mmists_jax.models.mmists.mmists import MMISTS
         from mmists_jax.models.pure import PureModule
 
-        config, random = self.batcher.config, np.random.default_rng(self._seed)
+        config = self.batcher.config
+        random = np.random.default_rng(self._seed)
         generators = [random, *random.spawn(config.member_count - 1)]
         return [PureModule(MMISTS(config, self._like, generator)) for generator in generators]
 
@@ -208,7 +210,8 @@ class Network:
             standard[rows] = (in_series_units * targets.scale[:, None] + targets.center[:, None])[
                 : len(rows)
             ]
-        queries, scaling = samples.gather_queries(), self.batcher.task.scaling
+        queries = samples.gather_queries()
+        scaling = self.batcher.task.scaling
         standard *= scaling.scale[queries.variable, None]
         standard += scaling.center[queries.variable, None]
         return Forecasts(queries, standard[:, 0], standard[:, 1:])
