@@ -6,6 +6,7 @@ it. The second reading of a real jump resembles the first, and is kept.
 
 import dataclasses
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -37,6 +38,14 @@ MAX_TRAINING_DEVIATION_COUNT = 20
 DECISIVE_TRAINING_RANGE_COUNT = 3
 
 
+class Outliers(NamedTuple):
+    """Rows of a table's observations."""
+
+    row: Int[np.ndarray, " outliers"]
+    replacement: Float[np.ndarray, " outliers"]
+    confirming_row: Float[np.ndarray, " outliers"]  # the series' next, if it is alike; else inf
+
+
 @dataclasses.dataclass(frozen=True)
 class OutlierFilter:
     """Replaces each outlier by its series' previous value.
@@ -49,44 +58,42 @@ class OutlierFilter:
 
     def clean_samples(self, samples: WindowSet) -> WindowSet:
         """Returns the samples with cleaned histories. Their targets stay as they are."""
-        return dataclasses.replace(samples, table=self._clean_table(samples.table)[0])
+        cleaned, _ = self._get_cleaned_table(samples.table)
+        return samples if cleaned is None else dataclasses.replace(samples, table=cleaned)
 
-    def find_outliers(self, samples: WindowSet) -> Int[np.ndarray, " outliers"]:
-        """Returns the table's rows that are replaced, and that lie in some sample's history."""
-        rows = self._clean_table(samples.table)[1]
+    def find_lone_outliers(self, samples: WindowSet) -> Int[np.ndarray, " outliers"]:
+        """Returns the replaced rows that some sample's history holds without a confirmation."""
+        _, outliers = self._get_cleaned_table(samples.table)
         start, stop = np.sort(samples.windows["history"], axis=0).T
-        return rows[np.searchsorted(start, rows, "right") > np.searchsorted(stop, rows, "right")]
+        earlier_count = np.searchsorted(stop, outliers.row, "right")
+        is_in_history = np.searchsorted(start, outliers.row, "right") > earlier_count
+        is_lone = np.searchsorted(stop, outliers.confirming_row, "right") > earlier_count
+        return outliers.row[is_in_history & is_lone]
 
-    def _clean_table(self, table: Table) -> tuple[Table, Int[np.ndarray, " outliers"]]:
+    def _get_cleaned_table(self, table: Table) -> tuple[Table | None, Outliers]:
+        """The table is None if it has no outlier, so that its cache does not refer to itself."""
         key = "outliers", self.scaling and self.scaling.model_dump_json()
         if key not in table.cache:
-            table.cache[key] = self._replace_outliers(table)
-        cleaned, rows = table.cache[key]
-        return cleaned or table, rows
+            outliers = self._find_table_outliers(table)
+            cleaned = _replace_values(table, outliers) if len(outliers.row) else None
+            table.cache[key] = cleaned, outliers
+        return table.cache[key]
 
-    def _replace_outliers(self, table: Table) -> tuple[Table | None, Int[np.ndarray, " outliers"]]:
-        """The table is None if it has no outlier, so that its cache does not refer to itself."""
+    def _find_table_outliers(self, table: Table) -> Outliers:
         observations = table.observations
         is_measured = ~table.mark_variables(table.known_future)
         # Chunks start at a record's first row, so that each series is judged whole.
         firsts = observations.record[:: chunks.CHUNK_ROW_COUNT]
         edges = [*np.unique(np.searchsorted(observations.record, firsts)), len(observations)]
-        found = [(np.empty(0, int), np.empty(0))]
+        parts = [Outliers(np.empty(0, int), np.empty(0), np.empty(0))]
         for start, stop in itertools.pairwise(edges):
-            part = observations.select_rows(slice(start, stop))
-            rows, replacements = self._find_replacements(part, is_measured)
-            found.append((start + rows, replacements))
-        rows, replacements = map(np.concatenate, zip(*found, strict=True))
-        if not len(rows):
-            return None, rows
-        value = chunks.copy_column(observations.value)
-        value[rows] = replacements
-        cleaned = dataclasses.replace(observations, value=value)
-        return dataclasses.replace(table, observations=cleaned), rows
+            part = self._find_outliers(observations.select_rows(slice(start, stop)), is_measured)
+            parts.append(Outliers(start + part.row, part.replacement, start + part.confirming_row))
+        return Outliers(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _find_replacements(
+    def _find_outliers(
         self, rows: Observations, is_measured: Bool[np.ndarray, " variables"]
-    ) -> tuple[Int[np.ndarray, " outliers"], Float[np.ndarray, " outliers"]]:
+    ) -> Outliers:
         # Small integers sort in linear time, and the rows are already in order of record and time.
         order = np.argsort(rows.variable.astype(np.min_scalar_type(len(is_measured))), stable=True)
         variable = rows.variable[order]
@@ -101,8 +108,19 @@ class OutlierFilter:
             follows_usual = (np.roll(distance, 1) <= 1) & ~is_first
             is_outlier |= follows_usual & (distance > DECISIVE_TRAINING_RANGE_COUNT)
         is_outlier &= is_measured[variable]
-        previous = np.maximum.accumulate(np.arange(len(value)) * ~is_outlier)
-        return order[is_outlier], value[previous[is_outlier]]
+        index = np.flatnonzero(is_outlier)
+        replacement = value[np.maximum.accumulate(np.arange(len(value)) * ~is_outlier)[index]]
+        following = (index + 1) % len(value)
+        is_alike = abs(value[following] - value[index]) < abs(value[following] - replacement)
+        is_confirmed = is_alike & ~is_first[following]
+        return Outliers(order[index], replacement, np.where(is_confirmed, order[following], np.inf))
+
+
+def _replace_values(table: Table, outliers: Outliers) -> Table:
+    value = chunks.copy_column(table.observations.value)
+    value[outliers.row] = outliers.replacement
+    observations = dataclasses.replace(table.observations, value=value)
+    return dataclasses.replace(table, observations=observations)
 
 
 def _measure_training_distance(

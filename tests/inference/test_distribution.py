@@ -119,10 +119,11 @@ def test_recurring_negative_code_is_ignored(model, caplog):
     assert "Ignored 3 outliers" in caplog.text
 
 
-def test_confirmed_jump_is_believed():
+def test_confirmed_jump_is_believed(caplog):
     values = np.random.default_rng(4).normal(5, 0.2, 40)
     values[-6:] += 300
     assert predict_sales(load_model("zero-shot"), {"a": values}).loc["a", "q0.9"] > 250
+    assert "outlier" not in caplog.text
 
 
 def test_falling_series_crosses_zero_in_any_unit():

@@ -99,14 +99,17 @@ def select_series_statistics(
     windows = samples.windows[sample]
     origin = windows["origin"]
     end = np.where(windows["just_after"], np.nextafter(origin, np.inf), origin)
-    statistics = source.compute_statistics(samples.table, task.history, variable, end)
+    table_statistics = source.compute_statistics(samples.table, task.history, variable, end)
     size = history.compute_means(history.value).ravel()[cell]
-    statistics = columns.rescale_statistics(statistics, size)
+    statistics = columns.rescale_statistics(table_statistics, size)
+    # Rescaling assumes log-normal values, so it cannot make a table like a series with zeros.
+    minimum = history.reduce_cells(np.minimum, history.value).ravel()[cell]
+    compared = np.where(minimum[:, None] > 0, statistics, table_statistics)
 
     # The history window is a cheap test, and the series' whole past confirms it.
     is_candidate = _mark_mismatches(
-        statistics,
-        minimum=history.reduce_cells(np.minimum, history.value).ravel()[cell],
+        compared,
+        minimum=minimum,
         maximum=history.reduce_cells(np.maximum, history.value).ravel()[cell],
         step=history.compute_means(abs(history.compute_steps(history.value))).ravel()[cell],
         row_count=np.full(len(cell), np.inf),
@@ -117,7 +120,7 @@ def select_series_statistics(
         samples.table, task, windows["record"][candidates], variable[candidates], end[candidates]
     )
     is_unlike = _mark_mismatches(
-        statistics[candidates],
+        compared[candidates],
         minimum=own[:, columns.MINIMUM_COLUMN],
         maximum=own[:, columns.MAXIMUM_COLUMN],
         step=own[:, columns.STEP_COLUMN],
