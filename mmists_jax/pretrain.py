@@ -14,6 +14,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=128, help="in series; default: 128")
     parser.add_argument("--width", type=int, default=96, help="a multiple of 32; default: 96")
     parser.add_argument("--layer-count", type=int, default=3, help="at least 2; default: 3")
+    parser.add_argument("--learning-rate", type=float, default=2e-3, help="default: 0.002")
     parser.add_argument(
         "--init-from", type=options.parse_path_argument, metavar="FILE", help="weights to continue"
     )
@@ -27,6 +28,8 @@ def main() -> None:
             parser.error(f"--{name.replace('_', '-')} must be at least {minimum}")
     if arguments["width"] % 32:
         parser.error("--width must be a multiple of 32")
+    if not 0 < arguments["learning_rate"] <= 1:
+        parser.error("--learning-rate must be above 0, and at most 1")
     runner.prepare_jax()
 
     from mmists_jax.models.priors.pretraining.loop import PretrainingConfig, pretrain_prior

@@ -8,6 +8,8 @@ import numpy as np
 from mmists_jax.config import ModelConfig
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.models.priors.base import Prior
+from mmists_jax.models.priors.long_context.context import ARCHITECTURE
+from mmists_jax.models.priors.long_context.context_prior import LongContextPrior
 from mmists_jax.models.priors.weights import read_arrays
 from mmists_jax.models.priors.window_prior import WindowPrior
 
@@ -15,6 +17,7 @@ SHIPPED_WEIGHTS = Path(__file__).with_name("weights.safetensors")
 # Each builds a prior from a file's arrays and metadata.
 ARCHITECTURES: dict[str, Callable[[dict[str, np.ndarray], dict[str, str]], Prior]] = {
     "window": WindowPrior,
+    ARCHITECTURE: LongContextPrior,
 }
 # The first prior's files predate the "architecture" key.
 UNNAMED_ARCHITECTURE = "window"

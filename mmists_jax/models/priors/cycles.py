@@ -7,7 +7,8 @@ from jaxtyping import Array, Float
 from mmists_jax.models.time_embedding import compute_sine
 
 # In cycles per unit of time. The step resolves a peak, whose width is about 1.
-SEARCHED_FREQUENCIES = np.arange(1.8, 33, 0.3, dtype=np.float32)
+MIN_SEARCHED_FREQUENCY = 1.8
+FREQUENCY_STEP = 0.3
 # Observations whose phases agree this closely, as daily rows do in the day, show no cycle.
 MAX_PHASE_COHERENCE = 0.97
 
@@ -23,10 +24,11 @@ def find_cycles(
     value: Float[Array, " length"],
     weight: Float[Array, " length"],
     calendar: Float[Array, " 3"],
+    max_frequency: float,
 ) -> tuple[Float[Array, " 4"], Float[Array, " 4"]]:
     """Returns each cycle's frequency, 0 if unresolved, and the fraction of variance it explains.
 
-    `weight` sums to 1 over the observations.
+    `weight` sums to 1 over the observations. The periodogram ends at `max_frequency`.
     """
     centered = time - (weight * time).sum()
     slope = (weight * centered * value).sum() / ((weight * centered**2).sum() + 1e-9)
@@ -39,14 +41,15 @@ def find_cycles(
         waves = compute_waves(frequency[:, None] * time[None])
         return ((waves * (weight * signal)[None, None]).sum(axis=2) ** 2).sum(axis=0)
 
-    searched = jnp.asarray(SEARCHED_FREQUENCIES)
+    grid = np.arange(MIN_SEARCHED_FREQUENCY, max_frequency, FREQUENCY_STEP, dtype=np.float32)
+    searched = jnp.asarray(grid)
     # The weighting offsets the low-frequency power of a random walk. Frequencies past half the
     # observation count would be aliases.
     power = compute_power(searched, residual) * searched**0.7
     peak = jnp.argmax((power * (2 * searched < (weight > 0).sum()))[1:-1]) + 1
     below, at, above = jnp.sqrt(power[peak + np.array([-1, 0, 1])])
     offset = (0.5 * (above - below) / jnp.maximum(2 * at - above - below, 1e-9)).clip(-1, 1)
-    frequency = jnp.append(calendar, searched[peak] + 0.3 * offset)
+    frequency = jnp.append(calendar, searched[peak] + FREQUENCY_STEP * offset)
     is_resolved = compute_power(frequency, jnp.ones_like(time)) < MAX_PHASE_COHERENCE**2
     is_resolved &= (weight > 0).sum() > np.array([1, 1, 1, 7])
     fraction = (2 * compute_power(frequency, residual) / variance).clip(max=1.5)

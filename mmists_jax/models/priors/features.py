@@ -1,4 +1,4 @@
-"""One series as the prior's features. They are invariant to the units of its values and times."""
+"""The features that both priors use. They are invariant to the units of values and times."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,10 @@ from mmists_jax.models.priors.cycles import find_cycles
 from mmists_jax.models.priors.series import Series
 from mmists_jax.runtime.devices import Tensor
 
-OBSERVATION_FEATURE_COUNT, QUERY_FEATURE_COUNT, SERIES_FEATURE_COUNT, ANCHOR_COUNT = 12, 16, 41, 9
+OBSERVATION_FEATURE_COUNT = 12
+QUERY_FEATURE_COUNT = 16
+SERIES_FEATURE_COUNT = 41
+ANCHOR_COUNT = 9
 # The recency-weighted means forget over this many observations.
 DECAY_LENGTHS = np.array([1.5, 5, 20], np.float32)
 # The table's typical step counts as this many observations in the series' scale.
@@ -23,6 +26,9 @@ class Features(NamedTuple):
 
     center: Float[Array, ""]
     scale: Float[Array, ""]
+    linear: Float[Array, " length"]  # `(value - center) / scale`; 0 for padding
+    zero: Float[Array, ""]  # the data's 0, in the units of `linear`
+    time_unit: Float[Array, ""]  # of `time`, in the unit of the series' times
     step: Float[Array, ""]  # the mean absolute change of the network's values
     frequency: Float[Array, " 4"]
     time: Float[Array, " length"]
@@ -35,12 +41,14 @@ class Features(NamedTuple):
 
 def compute_center_and_scale(series: Series) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Returns the median, and a winsorised deviation that is shrunk towards the table's step."""
-    table, count = series.table, series.mask.sum()
+    table = series.table
+    count = series.mask.sum()
     ordered = jnp.sort(jnp.where(series.mask, series.value, jnp.inf))
     median = (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
     center = jnp.where(count > 0, median, table.quantiles[2])
     magnitude = abs(center - series.zero)
-    deviations, observed = jnp.abs(series.value - center) * series.mask, jnp.array(jnp.inf)
+    deviations = jnp.abs(series.value - center) * series.mask
+    observed = jnp.array(jnp.inf)
     for _ in range(3):
         observed = deviations.clip(max=6 * observed).sum() / count.clip(min=1)
 
@@ -58,20 +66,25 @@ def compute_center_and_scale(series: Series) -> tuple[Float[Array, ""], Float[Ar
     return center, expected**weight * observed ** (1 - weight)
 
 
-def compute_features(series: Series) -> Features:
+def compute_features(series: Series, max_frequency: float) -> Features:
+    """Cycles are searched up to `max_frequency`, in cycles per span of the observations."""
     center, scale = compute_center_and_scale(series)
-    mask, table = jnp.asarray(series.mask), series.table
-    count, rank = mask.sum(), jnp.arange(len(mask))
+    mask = jnp.asarray(series.mask)
+    table = series.table
+    count = mask.sum()
+    rank = jnp.arange(len(mask))
     weight = mask / count.clip(min=1)
     # The unit of time is near the observed span, as the history length is the user's choice.
     span = -jnp.min(series.time * mask)
     unit = span + (1 - span) / (1 + count)
-    time, query_time = series.time * mask / unit, jnp.asarray(series.query_time) / unit
+    time = series.time * mask / unit
+    query_time = jnp.asarray(series.query_time) / unit
 
     linear = ((series.value - center) / scale).clip(-1e6, 1e6) * mask
     zero = (series.zero - center) / scale
     x = compute_asinh(linear)
-    has_previous, has_two_previous = rank < count - 1, rank < count - 2
+    has_previous = rank < count - 1
+    has_two_previous = rank < count - 2
     gap = ((time - jnp.roll(time, -1)) * has_previous).clip(min=1e-6)
     mean_gap = jnp.where(count > 1, _compute_masked_mean(gap, has_previous), 0.5)
     change = (x - jnp.roll(x, -1)) * has_previous
@@ -81,7 +94,7 @@ def compute_features(series: Series) -> Features:
     curvature = (change - continued) * has_two_previous
     is_repeat = (series.value == jnp.roll(series.value, -1)) & has_previous
     is_zero = (series.value == series.zero) & mask
-    frequency, power = find_cycles(time, x, weight, unit * series.frequency)
+    frequency, power = find_cycles(time, x, weight, unit * series.frequency, max_frequency)
 
     observations = [
         x,
@@ -144,6 +157,9 @@ def compute_features(series: Series) -> Features:
     return Features(
         center,
         scale,
+        linear,
+        zero,
+        unit,
         step,
         frequency,
         time,
@@ -168,7 +184,8 @@ def _compute_anchors(
     weights /= weights.sum(axis=1, keepdims=True).clip(min=1e-9)
     centered = time[None] - (weights * time[None]).sum(axis=1, keepdims=True)
     regression = weights * centered / ((weights * centered**2).sum(axis=1, keepdims=True) + 1e-7)
-    x, height = compute_asinh(linear), (linear - zero).clip(1e-4, 1e6)
+    x = compute_asinh(linear)
+    height = (linear - zero).clip(1e-4, 1e6)
     fast, slow, _ = (regression * linear[None]).sum(axis=1)
     growth = (regression[0] * jnp.log(height / height[0])).sum() * (linear[0] > zero)
     trends = [

@@ -1,96 +1,132 @@
-"""Ragged histories and queries as the prior's fixed-shape inputs."""
+"""Ragged series and queries as a prior's fixed-shape batches, and its outputs as estimates."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from mmists_jax.data.histories import Histories
-from mmists_jax.models.priors.series import MAX_HISTORY_LENGTH, Series
-from mmists_jax.models.priors.statistics import unpack_statistics
+from mmists_jax.data.durations import SECONDS
+from mmists_jax.data.levels import KNOT_LEVELS
+from mmists_jax.data.task import CALENDAR_PERIOD_DAYS, Task
+from mmists_jax.models.priors.base import PriorEstimates
+from mmists_jax.models.priors.series import PriorOutput, Series
+from mmists_jax.runtime.devices import iterate_with_lookahead
 from mmists_jax.runtime.ragged import compute_offsets, expand_ranges
 
-# (series, history length, queries). They do not depend on the table, so compiled programs are
-# shared between tables. A series with more queries takes several rows.
-SHAPES = ((128, 16, 4), (64, 48, 12), (32, 96, 24), (32, MAX_HISTORY_LENGTH, 24))
 # Series are padded to a longer shape that is in use, unless that adds more history slots than
 # this, which take as long to compute as another shape takes to compile.
 COMPILATION_SLOT_COUNT = 600_000
+# Bounds sinh, so that a knot stays finite.
+MAX_KNOT = 15
 
 
-class PackedSeries(NamedTuple):
-    """A value in the data's units is `offset + unit * (its value in series)`."""
+class BatchShape(NamedTuple):
+    """It does not depend on the table, so compiled programs are shared between tables."""
 
-    series: Series
-    query: Int[np.ndarray, "rows queries"]  # the index of each query; -1 for padding
+    row_count: int
+    length: int
+    query_count: int
+
+
+class BatchLayout(NamedTuple):
+    """Which series and queries a batch holds. A series with many queries takes several rows."""
+
+    length: int
+    series: Int[np.ndarray, " rows"]
+    query: Int[np.ndarray, "rows queries"]
+    is_used: Bool[np.ndarray, "rows queries"]  # the other slots repeat a query, as padding
+
+
+class PackedBatch(NamedTuple):
+    """A value in the data's units is `offset + unit * (its value in inputs)`."""
+
+    inputs: Any  # the network's argument
+    layout: BatchLayout
     offset: Float[np.ndarray, " rows"]
     unit: Float[np.ndarray, " rows"]
 
 
-def pack_series(
-    history: Histories,
-    cell: Int[np.ndarray, " series"],
+def iterate_layouts(
+    shapes: Sequence[BatchShape],
+    counts: Int[np.ndarray, " series"],
     query_series: Int[np.ndarray, " queries"],
-    query_time: Float[np.ndarray, " queries"],
-    statistics: Float[np.ndarray, "series columns"],
-    zero: Float[np.ndarray, " series"],
-    frequency: Float[np.ndarray, " 3"],
-) -> Iterator[PackedSeries]:
-    """Yields batches of the series `cell` of `history`. Times are in history lengths."""
-    counts, order = history.counts.ravel()[cell], np.argsort(query_series, kind="stable")
+) -> Iterator[BatchLayout]:
+    """Groups series of `counts` observations into batches. `shapes` have increasing lengths."""
+    order = np.argsort(query_series, kind="stable")
     offsets = compute_offsets(np.bincount(query_series))
-    shape_index = np.searchsorted([length for _, length, _ in SHAPES[:-1]], counts)
-    for index in range(len(SHAPES) - 1):
-        is_shape, longer = shape_index == index, shape_index[shape_index > index]
+    shape_index = np.searchsorted([shape.length for shape in shapes[:-1]], counts)
+    for index, shape in enumerate(shapes[:-1]):
+        is_shape = shape_index == index
+        longer = shape_index[shape_index > index]
         target = longer.min() if len(longer) else index
-        if is_shape.sum() * (SHAPES[target][1] - SHAPES[index][1]) < COMPILATION_SLOT_COUNT:
+        if is_shape.sum() * (shapes[target].length - shape.length) < COMPILATION_SLOT_COUNT:
             shape_index[is_shape] = target
-    time, value = np.append(history.time, 0), np.append(history.value, 0)
-    for index, (row_count, length, query_count) in enumerate(SHAPES):
+    for index, (row_count, length, query_count) in enumerate(shapes):
         part_counts = -(-np.diff(offsets) // query_count) * (shape_index == index)
         part, series = expand_ranges(np.zeros_like(part_counts), part_counts)
         for start in range(0, len(series), row_count):
             rows = np.arange(start, start + row_count)
-            is_real, rows = rows < len(series), rows.clip(max=len(series) - 1)
+            is_real = rows < len(series)
+            rows = rows.clip(max=len(series) - 1)
             owner = series[rows]
             slots = (offsets[owner] + part[rows] * query_count)[:, None] + np.arange(query_count)
-            query = order[np.minimum(slots, offsets[owner + 1, None] - 1)]
-            rank = _select_ranks(counts[owner], length)
-            mask = rank < counts[owner, None]
-            source = np.where(mask, history.offsets[cell[owner] + 1, None] - 1 - rank, -1)
-
-            # Shifted and scaled in float64, so that float32 resolves any data's changes.
-            table = unpack_statistics(statistics[owner])
-            offset = np.where(mask[:, 0], value[source[:, 0]], table.quantiles[:, 2])
-            shifted = (value[source] - offset[:, None]) * mask
-            unit = np.maximum(abs(shifted).max(axis=1), table.deviation)
-            unit = np.where(unit > 0, unit, np.where(offset != 0, abs(offset), 1))
-            packed = Series(
-                time=time[source],
-                value=shifted / unit[:, None],
-                mask=mask,
-                query_time=query_time[query],
-                frequency=np.tile(frequency, (row_count, 1)),
-                zero=(zero[owner] - offset) / unit,
-                table=table._replace(
-                    quantiles=(table.quantiles - offset[:, None]) / unit[:, None],
-                    deviation=table.deviation / unit,
-                    step=table.step / unit,
-                ),
-            )
-            packed = jax.tree.map(_to_single_precision, packed)
-            is_used = is_real[:, None] & (slots < offsets[owner + 1, None])
-            yield PackedSeries(packed, np.where(is_used, query, -1), offset, unit)
+            stop = offsets[owner + 1, None]
+            query = order[np.minimum(slots, stop - 1)]
+            yield BatchLayout(length, owner, query, is_real[:, None] & (slots < stop))
 
 
-def _to_single_precision(array: np.ndarray) -> np.ndarray:
+def compute_calendar_frequency(
+    task: Task, time_unit: Float[np.ndarray, " rows"]
+) -> Float[np.ndarray, "rows 3"]:
+    """Returns the days, weeks and years in each `time_unit`, or 0 without a calendar."""
+    days = time_unit * (task.seconds_per_unit or 0) / SECONDS["d"]
+    return days[:, None] / np.array([CALENDAR_PERIOD_DAYS])
+
+
+def pack_series(series: Series, layout: BatchLayout) -> PackedBatch:
+    """Shifts and scales values in float64, so that float32 resolves any data's changes."""
+    table = series.table
+    offset = np.where(series.mask[:, 0], series.value[:, 0], table.quantiles[:, 2])
+    shifted = (series.value - offset[:, None]) * series.mask
+    unit = np.maximum(abs(shifted).max(axis=1), table.deviation)
+    unit = np.where(unit > 0, unit, np.where(offset != 0, abs(offset), 1))
+    scaled = series._replace(
+        value=shifted / unit[:, None],
+        zero=(series.zero - offset) / unit,
+        table=table._replace(
+            quantiles=(table.quantiles - offset[:, None]) / unit[:, None],
+            deviation=table.deviation / unit,
+            step=table.step / unit,
+        ),
+    )
+    return PackedBatch(jax.tree.map(convert_to_float32, scaled), layout, offset, unit)
+
+
+def convert_to_float32(array: np.ndarray) -> np.ndarray:
+    """Limits the values, so that their squares are finite. A mask stays boolean."""
     return array if array.dtype == bool else array.clip(-1e12, 1e12).astype(np.float32)
 
 
-def _select_ranks(counts: Int[np.ndarray, " rows"], length: int) -> Int[np.ndarray, "rows length"]:
-    """Ranks count from the newest observation. The older half of the slots subsamples evenly."""
-    rank, half = np.arange(length)[None], length // 2
-    stride = np.maximum(1, (counts[:, None] - half) / half)
-    return np.where(rank < half, rank, half + ((rank - half) * stride).astype(int))
+def run_batches(
+    run_network: Callable[[Any], Sequence[Any]],
+    batches: Iterable[PackedBatch],
+    query_count: int,
+    hidden_width: int,
+) -> PriorEstimates:
+    """Collects all queries' estimates. `run_network` returns the fields of `PriorOutput`."""
+    knots = np.empty((query_count, len(KNOT_LEVELS)))
+    hidden = np.empty((query_count, hidden_width), np.float16)
+    # The next batch is packed and dispatched before this one's result is read.
+    dispatched = ((batch, run_network(batch.inputs)) for batch in batches)
+    for batch, arrays in iterate_with_lookahead(dispatched, 1):
+        output = PriorOutput(*jax.device_get(arrays))
+        row, slot = np.nonzero(batch.layout.is_used)
+        query = batch.layout.query[row, slot]
+        center = batch.offset + batch.unit * output.center
+        scale = batch.unit * output.scale
+        spread = np.sinh(output.knots[row, slot].clip(-MAX_KNOT, MAX_KNOT))
+        knots[query] = center[row, None] + scale[row, None] * spread
+        hidden[query] = output.hidden[row, slot]
+    return PriorEstimates(knots, hidden)

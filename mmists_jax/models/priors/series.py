@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float
 
 from mmists_jax.runtime.devices import Tensor
 
-# Longer histories keep their newest half of this many observations, and a subsample of the rest.
+# The first prior keeps the newest half of this many observations, and a subsample of the rest.
 MAX_HISTORY_LENGTH = 192
 
 
@@ -56,7 +56,8 @@ def compute_table_statistics(
     # Winsorising would erase the only variation of a nearly constant variable.
     limit = xp.where(quantiles[-1] > quantiles[0], 0, xp.inf)
     current, previous, earlier = xp.clip(value, quantiles[0] - limit, quantiles[-1] + limit)
-    change, median = current - previous, quantiles[3]
+    change = current - previous
+    median = quantiles[3]
     signed = change, change * xp.sign(previous - earlier), abs(change) * xp.sign(previous - median)
     terms = xp.stack([abs(current - median), abs(change), xp.minimum(gap, 1), *signed])
     counts = (~xp.isnan(terms)).sum(axis=1)

@@ -1,69 +1,34 @@
-"""The prior's Transformer. Queries attend to patches of the history and to single observations."""
+"""The first prior's Transformer. It is kept to load the stored runs that were trained on it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from mmists_jax.models.layers import MLP, LayerFactory, compute_einsum, normalise_rms
+from mmists_jax.models.layers import MLP, LayerFactory, normalise_rms
 from mmists_jax.models.priors import features as inputs
-from mmists_jax.models.priors.cycles import compute_waves
+from mmists_jax.models.priors import shared_layers as layers
 from mmists_jax.models.priors.series import PriorOutput, Series
+from mmists_jax.models.priors.shared_layers import (
+    HEAD_WIDTH,
+    OBSERVATION_HEAD_COUNT,
+    OBSERVATION_WIDTH,
+    Memory,
+    PatchLayer,
+)
 from mmists_jax.models.pure import PureModule
-from mmists_jax.models.quantiles import GAP_COUNT, LOGISTIC_GAPS, accumulate_gaps
+from mmists_jax.models.quantiles import GAP_COUNT
 
-PATCH_LENGTH, HEAD_WIDTH, OBSERVATION_HEAD_COUNT, OBSERVATION_WIDTH = 4, 32, 4, 16
-# Rotary frequencies: of time itself, then multiples of the day, week, year and detected cycle.
+PATCH_LENGTH = 4
+# Both are in cycles per span of the observations.
 TIME_FREQUENCIES = np.array([0, 0, 0, 0.1, 0.4, 1.5, 6], np.float32)
-HARMONICS = np.array([1, 2, 3, 1, 2, 1, 2, 1, 2], np.float32)
-HARMONIC_CYCLES = np.array([0, 0, 0, 1, 1, 2, 2, 3, 3])
-
-
-class Memory(NamedTuple):
-    states: Float[Array, "keys width"]
-    waves: Float[Array, "2 keys angles"]
-    mask: Bool[Array, " keys"]
-
-
-def rotate_heads(
-    x: Float[Array, "length width"], waves: Float[Array, "2 length angles"]
-) -> Float[Array, "length heads head_width"]:
-    first, second = jnp.split(x.reshape(len(x), -1, HEAD_WIDTH), 2, axis=2)
-    cosine, sine = waves[:, :, None]
-    return jnp.concatenate([first * cosine - second * sine, first * sine + second * cosine], axis=2)
-
-
-class PatchLayer(nnx.Module):
-    """Attention to the patches, with rotary angles from continuous time, and a feed-forward."""
-
-    def __init__(self, factory: LayerFactory) -> None:
-        self.query = factory.create_linear(factory.width)
-        self.key_and_value = factory.create_linear(factory.width, 2 * factory.width)
-        self.output = factory.create_linear(factory.width, gain=0.3)
-        self.feed_forward = MLP(factory, factory.width, 2 * factory.width, factory.width, 0.3)
-        self.dtype = factory.dtype
-
-    def __call__(
-        self,
-        x: Float[Array, "length width"],
-        waves: Float[Array, "2 length angles"],
-        memory: Memory,
-    ) -> Float[Array, "length width"]:
-        queries = rotate_heads(self.query(normalise_rms(x)), waves)
-        keys, values = jnp.split(self.key_and_value(memory.states), 2, axis=1)
-        keys = rotate_heads(keys, memory.waves)
-        scores = compute_einsum("qhd,khd->hqk", queries, keys, self.dtype) * HEAD_WIDTH**-0.5
-        weights = jax.nn.softmax(jnp.where(memory.mask[None, None], scores, -1e9))
-        mixed = compute_einsum("hqk,khd->qhd", weights, values.reshape(keys.shape), self.dtype)
-        x += self.output(mixed.reshape(x.shape))
-        return x + self.feed_forward(normalise_rms(x))
+MAX_SEARCHED_FREQUENCY = 33.0
 
 
 class ObservationAttention(nnx.Module):
-    """Learned kernel regression: "the same hour yesterday" is one head. Heads share their keys."""
+    """Attention from the queries to single observations."""
 
     def __init__(self, factory: LayerFactory) -> None:
         self.query = factory.create_linear(factory.width, OBSERVATION_HEAD_COUNT * HEAD_WIDTH)
@@ -77,17 +42,17 @@ class ObservationAttention(nnx.Module):
         memory: Memory,
     ) -> tuple[Float[Array, "queries width"], Float[Array, "queries heads"]]:
         """Returns the updated states, and each head's weighted mean of the values."""
-        queries = rotate_heads(self.query(normalise_rms(x)), waves)
-        keys = rotate_heads(memory.states[:, :HEAD_WIDTH], memory.waves)[:, 0]
-        scores = compute_einsum("qhd,kd->qhk", queries, keys, self.dtype) * HEAD_WIDTH**-0.5
-        weights = jax.nn.softmax(jnp.where(memory.mask[None, None], scores, -1e9))
-        mixed = compute_einsum("qhk,kd->qhd", weights, memory.states[:, HEAD_WIDTH:], self.dtype)
+        queries = layers.rotate_heads(self.query(normalise_rms(x)), waves)
+        mixed = layers.attend_to_observations(queries, memory, self.dtype)
         return x + self.output(mixed.reshape(len(x), -1)), mixed[..., -1]
 
 
 class Prior(nnx.Module):
+    """Queries attend to patches of the history, and to single observations."""
+
     def __init__(self, factory: LayerFactory, layer_count: int) -> None:
-        width, memory_width = factory.width, HEAD_WIDTH + OBSERVATION_WIDTH - 1
+        width = factory.width
+        memory_width = HEAD_WIDTH + OBSERVATION_WIDTH - 1
         self.series_embedding = MLP(factory, inputs.SERIES_FEATURE_COUNT, 2 * width, width, 1.0)
         self.patch_embedding = factory.create_linear(
             PATCH_LENGTH * inputs.OBSERVATION_FEATURE_COUNT
@@ -109,10 +74,11 @@ class Prior(nnx.Module):
         self.head = factory.create_linear(width, outputs, 0.1)
 
     def __call__(self, series: Series) -> PriorOutput:
-        features = inputs.compute_features(series)
-        frequency = jnp.append(TIME_FREQUENCIES, HARMONICS * features.frequency[HARMONIC_CYCLES])
+        features = inputs.compute_features(series, MAX_SEARCHED_FREQUENCY)
         waves, query_waves = (
-            compute_waves((time - features.time[0])[:, None] * frequency[None])
+            layers.compute_rotary_waves(
+                time - features.time[0], jnp.asarray(TIME_FREQUENCIES), features.frequency
+            )
             for time in (features.time, features.query_time)
         )
         summary = self.series_embedding(features.series)[None]
@@ -120,10 +86,8 @@ class Prior(nnx.Module):
         mask = jnp.asarray(series.mask).at[0].set(True)
         patches, observations = self._encode_history(features, summary, waves, mask)
 
-        fundamentals = len(TIME_FREQUENCIES) + np.flatnonzero(HARMONICS == 1)
-        x = self.query_embedding(
-            jnp.concatenate([features.queries, *query_waves[:, :, fundamentals]], axis=1)
-        )
+        phases = layers.select_cycle_phases(query_waves)
+        x = self.query_embedding(jnp.concatenate([features.queries, phases], axis=1))
         x += summary + self.query_context(patches.states[:1])
         for attention, layer in zip(self.observation_layers, self.decoder, strict=True):
             x, kernel_means = attention(x, query_waves, observations)
@@ -132,10 +96,8 @@ class Prior(nnx.Module):
         hidden = normalise_rms(x)
         shift, log_spread, log_gaps, logits = jnp.split(self.head(hidden), [1, 2, 2 + GAP_COUNT], 1)
         anchors = jnp.concatenate([features.anchors, kernel_means], axis=1)
-        level = (jax.nn.softmax(2 * logits) * anchors).sum(axis=1, keepdims=True)
-        spread = 0.5 * jnp.sqrt(features.step) * jnp.exp(log_spread.clip(-9, 4))
-        gaps = jnp.exp(log_gaps.clip(-12, 6)) * LOGISTIC_GAPS
-        knots = level + spread * (shift + accumulate_gaps(gaps))
+        level = layers.mix_anchors(logits, anchors)
+        knots = layers.compute_knots(level, features.step, shift, log_spread, log_gaps)
         return PriorOutput(knots, hidden, features.center, features.scale)
 
     def _encode_history(
@@ -148,11 +110,10 @@ class Prior(nnx.Module):
         """Returns the memory of patches, and that of single observations."""
         observed = features.observations
         x = summary + self.patch_embedding(observed.reshape(len(observed) // PATCH_LENGTH, -1))
-        x += self.patch_feed_forward(normalise_rms(x))
-        patches = Memory(normalise_rms(x), waves[:, ::PATCH_LENGTH], mask[::PATCH_LENGTH])
-        for layer in self.encoder:
-            x = layer(x, patches.waves, patches)
-            patches = patches._replace(states=normalise_rms(x))
+        starts = slice(None, None, PATCH_LENGTH)
+        patches = layers.encode_patches(
+            x, waves[:, starts], mask[starts], self.patch_feed_forward, self.encoder
+        )
         states = self.observation_embedding(observed)
         states += self.observation_context(patches.states).reshape(states.shape)
         return patches, Memory(jnp.concatenate([states, observed[:, :1]], axis=1), waves, mask)
@@ -161,5 +122,5 @@ class Prior(nnx.Module):
 def build_pure_prior(
     width: int, layer_count: int, dtype: Any = jnp.float32, seed: int = 0
 ) -> PureModule[Prior]:
-    factory = LayerFactory(width, width // HEAD_WIDTH, dtype, np.random.default_rng(seed))
-    return PureModule(Prior(factory, layer_count))
+    """Returns the first prior as a function of its parameters."""
+    return PureModule(Prior(layers.create_factory(width, dtype, seed), layer_count))

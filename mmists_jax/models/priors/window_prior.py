@@ -1,24 +1,26 @@
 """The first prior, which reads up to 192 observations of each series' history window."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
-from mmists_jax.data.durations import SECONDS
-from mmists_jax.data.levels import KNOT_LEVELS
-from mmists_jax.data.task import CALENDAR_PERIOD_DAYS
+from mmists_jax.models.priors import packing
 from mmists_jax.models.priors.base import PriorEstimates, SeriesSet
-from mmists_jax.models.priors.packing import pack_series
-from mmists_jax.models.priors.series import PriorOutput, Series
+from mmists_jax.models.priors.packing import BatchShape, PackedBatch
+from mmists_jax.models.priors.series import MAX_HISTORY_LENGTH, PriorOutput, Series
+from mmists_jax.models.priors.statistics import unpack_statistics
 from mmists_jax.models.priors.weights import Parameters
-from mmists_jax.runtime.devices import iterate_with_lookahead
 from mmists_jax.runtime.programs import StoredProgram
 
-# Bounds sinh, so that a knot stays finite.
-MAX_KNOT = 15
+SHAPES = (
+    BatchShape(128, 16, 4),
+    BatchShape(64, 48, 12),
+    BatchShape(32, 96, 24),
+    BatchShape(32, MAX_HISTORY_LENGTH, 24),
+)
 
 
 class WindowPrior:
@@ -28,42 +30,54 @@ class WindowPrior:
 
     def __init__(self, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
         self.hidden_width = int(metadata["width"])
-        self._parameters = jax.device_put({k: v.astype(np.float32) for k, v in arrays.items()})
-        self._forward = _get_forward(self.hidden_width, int(metadata["layer_count"]))
+        parameters = jax.device_put({k: v.astype(np.float32) for k, v in arrays.items()})
+        forward = _get_forward(self.hidden_width, int(metadata["layer_count"]))
+        self._run_network = functools.partial(forward, parameters)
 
     def forecast(self, series: SeriesSet) -> PriorEstimates:
-        task = series.task
-        history_days = task.history * (task.seconds_per_unit or 0) / SECONDS["d"]
-        batches = pack_series(
-            dataclasses.replace(series.history, time=series.history.time / task.history),
-            series.cell,
-            series.query_series,
-            series.queries.time / task.history,
-            series.statistics,
-            series.zero,
-            history_days / np.array(CALENDAR_PERIOD_DAYS),
+        """Returns the estimates of `series.queries`, in their order."""
+        return packing.run_batches(
+            self._run_network, _pack_windows(series), len(series.query_series), self.hidden_width
         )
-        knots = np.empty((len(series.query_series), len(KNOT_LEVELS)))
-        hidden = np.empty((len(series.query_series), self.hidden_width), np.float16)
-        # The next batch is packed and dispatched before this one's result is read.
-        dispatched = ((batch, self._forward(self._parameters, batch.series)) for batch in batches)
-        for batch, arrays in iterate_with_lookahead(dispatched, 1):
-            output = PriorOutput(*jax.device_get(arrays))
-            row, slot = np.nonzero(batch.query >= 0)
-            center = batch.offset + batch.unit * output.center
-            scale = batch.unit * output.scale
-            spread = np.sinh(output.knots[row, slot].clip(-MAX_KNOT, MAX_KNOT))
-            knots[batch.query[row, slot]] = center[row, None] + scale[row, None] * spread
-            hidden[batch.query[row, slot]] = output.hidden[row, slot]
-        return PriorEstimates(knots, hidden)
+
+
+def _pack_windows(series: SeriesSet) -> Iterator[PackedBatch]:
+    """Yields batches whose times are in history lengths."""
+    task = series.task
+    history = series.history
+    counts = history.counts.ravel()[series.cell]
+    time = np.append(history.time / task.history, 0)
+    value = np.append(history.value, 0)
+    for layout in packing.iterate_layouts(SHAPES, counts, series.query_series):
+        owner = layout.series
+        rank = _select_ranks(counts[owner], layout.length)
+        mask = rank < counts[owner, None]
+        row = np.where(mask, history.offsets[series.cell[owner] + 1, None] - 1 - rank, -1)
+        unscaled = Series(
+            time=time[row],
+            value=value[row],
+            mask=mask,
+            query_time=series.queries.time[layout.query] / task.history,
+            frequency=packing.compute_calendar_frequency(task, np.full(len(owner), task.history)),
+            zero=series.zero[owner],
+            table=unpack_statistics(series.statistics[owner]),
+        )
+        yield packing.pack_series(unscaled, layout)
+
+
+def _select_ranks(counts: Int[np.ndarray, " rows"], length: int) -> Int[np.ndarray, "rows length"]:
+    """Ranks count from the newest observation. The older half of the slots subsamples evenly."""
+    rank = np.arange(length)[None]
+    half = length // 2
+    stride = np.maximum(1, (counts[:, None] - half) / half)
+    return np.where(rank < half, rank, half + ((rank - half) * stride).astype(int))
 
 
 @functools.cache
 def _get_forward(width: int, layer_count: int) -> StoredProgram:
     def build_forward() -> Callable[[Parameters, Series], PriorOutput]:
-        from mmists_jax.models.priors.window_network import (
-            build_pure_prior,  # a stored program needs no Flax
-        )
+        # Imported here, as a stored program needs no Flax.
+        from mmists_jax.models.priors.window_network import build_pure_prior
 
         prior = build_pure_prior(width, layer_count)
         return lambda parameters, series: jax.vmap(prior.build_model(parameters))(series)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mmists_jax.data.histories import Histories, Queries, compute_asinh
+from mmists_jax.data.known_future_states import get_known_future_states, locate_known_future_rows
 from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.series_scaling import SeriesScales
 from mmists_jax.data.table import Table, get_variable_indices
@@ -22,9 +23,6 @@ TIME_SCALES = np.array([0.05, 0.2, 0.8])  # as fractions of the horizon
 MAX_ZERO_DISTANCE = 3
 LEVEL_COLUMNS = slice(1, 2 + len(TIME_SCALES))  # of the signals
 MAX_EFFECT = 20
-MIN_DECAY = 1e-12  # an earlier row with less weight than this is left out of a state
-
-States = Float[np.ndarray, "2 rows scales"]  # the smoothed level, and the decayed sum of impulses
 
 
 class PlanInputs(NamedTuple):
@@ -98,41 +96,15 @@ def compute_signals(
     states = np.zeros((2, len(record), len(TIME_SCALES)))
     if len(record) and len(rows := table.known_future_rows):
         series = table.get_known_future_series(record, position)
-        tolerance = 1e-9 * task.horizon + 4 * np.spacing(abs(time))
-        row = rows.locate_rows(series, time + tolerance) - 1
-        found = np.flatnonzero((row >= 0) & (rows.record[row] == series))
+        row = locate_known_future_rows(rows, series, time, task.horizon)
+        found = np.flatnonzero(row >= 0)
         row = row[found]
         value[found] = rows.value[row]
         age[found] = (time[found] - rows.time[row]).clip(min=0)
-        states[:, found] = _get_states(table, scales, default_value)[:, row]
+        states[:, found] = get_known_future_states(table, scales, default_value)[:, row]
     decay = np.exp(-age[:, None] / scales)
     level = decay * states[0] + (1 - decay) * value[:, None]
     impulse = decay * states[1] / (np.hypot(center, scale) * np.maximum(1, scales / gap))
     levels = (np.column_stack([value, level]) - center) / scale
     has_events = task.known_future[position] not in task.piecewise_constant_variables
     return np.column_stack([has_events * np.exp(-age / gap), levels, has_events * impulse])
-
-
-def _get_states(
-    table: Table,
-    scales: Float[np.ndarray, "1 scales"],
-    default_value: Float[np.ndarray, " variables"],
-) -> States:
-    """The states just after each row, computed once for a table."""
-    cache = table.cache
-    key = ("plan states", scales.tobytes(), default_value.tobytes())
-    if key not in cache:
-        rows = table.known_future_rows
-        is_first = np.diff(rows.record, prepend=-1) != 0
-        decay = np.exp(-np.where(is_first, np.inf, np.diff(rows.time, prepend=0))[:, None] / scales)
-        previous = np.where(is_first, default_value[rows.variable], np.roll(rows.value, 1))[:, None]
-        states = np.stack(np.broadcast_arrays((1 - decay) * previous, rows.value[:, None]))
-        # A parallel scan of states[i] += decay[i] * states[i - 1].
-        shift = 1
-        while (is_active := decay[shift:] > MIN_DECAY).any():
-            # Each row stops on its own, so that no other row decides how many terms it sums.
-            states[:, shift:] += (is_active * decay[shift:])[None] * states[:, :-shift]
-            decay[shift:] *= decay[:-shift].copy()
-            shift *= 2
-        cache[key] = states
-    return cache[key]

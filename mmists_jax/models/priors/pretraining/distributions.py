@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 Scalar = float | Array
 Shape = tuple[int, ...]
-SCALAR_POOL_SIZE = 256
+SCALAR_POOL_SIZE = 320
 
 
 class Random:

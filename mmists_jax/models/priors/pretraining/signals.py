@@ -1,4 +1,4 @@
-"""The latent signal of a generated series: a random sum of processes, each of about unit size."""
+"""The random processes that a generated series is composed of, each of about unit size."""
 
 import jax
 import jax.numpy as jnp
@@ -12,59 +12,55 @@ Signal = Float[Array, " points"]
 
 
 class SignalSampler:
-    """`table` draws what all series of a table share, and `series` the rest."""
+    """Draws processes at the times of `schedule`.
+
+    `table` draws what all series of a table share, and `series` the rest.
+    """
 
     def __init__(self, table: Random, series: Random, schedule: Schedule) -> None:
-        self.table, self.series, self.schedule = table, series, schedule
-        self.time, self.shape = schedule.time, schedule.time.shape
+        self.table = table
+        self.series = series
+        self.schedule = schedule
+        self.time = schedule.time
+        self.shape = schedule.time.shape
         # The first point follows a long gap, so each process starts in its stationary state.
         self.elapsed = jnp.diff(self.time, prepend=-1e3).clip(min=0)
         self.start = jnp.min(self.time[: len(schedule.mask)] * schedule.mask)
+        self.span = (-self.start).clip(min=1)
         self.tail = table.draw_bernoulli(0.65) * table.draw_uniform(0.1, 0.7)
         self.skew = table.draw_bernoulli(0.4) * table.draw_uniform(-0.25, 0.6)
-        clustering = table.draw_bernoulli(0.45) * table.draw_uniform(0.1, 0.7)
-        self.volatility = jnp.exp(clustering * self.draw_smooth(table.draw_log_uniform(0.03, 1)))
 
-    def draw_signal(self) -> Signal:
-        """A noisy stochastic process, or in a fifth of the tables a smooth curve."""
-        table = self.table
-        fast, middle, slow = self.draw_autoregressions()
-        noise = self.volatility * self.draw_innovations()
-        response, curve = self.draw_step_response(), self.draw_curve()
-        smooth = self.draw_smooth(table.draw_log_uniform(0.25, 3))
-        process = (
-            self.draw_weight(0.6, 0.7) * fast
-            + self.draw_weight(0.55) * middle
-            + self.draw_weight(0.55, 1.6) * slow
-            + self.draw_weight(0.25) * self.draw_smooth(table.draw_log_uniform(0.01, 0.25))
-            + self.draw_weight(0.25, 1.3) * smooth
-            + self.draw_weight(0.15, 1.2) * curve
-            + self.draw_weight(0.1, 1.5) * response
-            + self.draw_weight(0.18, 1.3) * self.draw_regimes()
-            + self.draw_weight(0.2, 1.3) * self.draw_impulses()
-            + (self.draw_weight(0.75, 0.55) + 0.02) * noise
-        )
-        cycles = self.draw_cycles()
-        is_clean = table.draw_bernoulli(0.2) & cycles.any()
-        process = cycles + process * jnp.where(is_clean, table.draw_log_uniform(0.03, 0.5), 1)
-        shape = jnp.stack([curve, response, smooth])[table.draw_index(5, 3, 2)]
-        disturbed = 2 * shape + table.draw_log_uniform(0.01, 0.5) * (
-            table.draw_uniform() * noise + self.draw_weight(0.7, 2.5) * slow
-        )
-        signal = jnp.where(table.draw_bernoulli(0.2), disturbed, process)
-        is_outlier = self.series.draw_bernoulli(table.draw_log_uniform(0.002, 0.04), self.shape)
-        return signal + self.draw_weight(0.15, 4) * is_outlier * self.draw_innovations()
+        frequency = schedule.frequency
+        week_offset = series.draw_uniform()
+        offsets = jnp.array([7 * week_offset, week_offset, series.draw_uniform()])
+        # Of the day, week and year, in periods. A week begins with a day.
+        self.phases = frequency[:, None] * self.time[None] + offsets[:, None]
+        self.is_resolved = (frequency * self.span > 0.3) & (frequency * schedule.interval < 0.4)
+        # The season is one of the calendar's cycles, more likely one that repeats in the context.
+        repeats = 1 + 0.7 * (frequency * self.span > 2)
+        season = jnp.argmax(self.is_resolved * repeats * table.draw_uniform(0.2, 1, (3,)))
+        self.season_frequency = frequency[season]
+        self.season_phase = self.phases[season]
+        self.has_season = self.is_resolved.any()
+
+        clustering = table.draw_bernoulli(0.45) * table.draw_uniform(0.1, 0.7)
+        log_volatility = clustering * self.draw_smooth(table.draw_log_uniform(0.03, 1))
+        amplitude = self.has_season * table.draw_bernoulli(0.3) * table.draw_uniform(0, 0.7)
+        self.volatility = jnp.exp(log_volatility + amplitude * compute_waves(self.season_phase)[0])
 
     def draw_weight(self, probability: Scalar, size: float = 1.0) -> Float[Array, ""]:
+        """A component's weight: about `size` in this fraction of the tables, and otherwise 0."""
         spread = 0.7 * self.table.draw_normal() + 0.3 * self.series.draw_normal()
         return self.table.draw_bernoulli(probability) * size * jnp.exp(spread)
 
     def draw_innovations(self, *batch: int) -> Float[Array, "*batch points"]:
+        """White noise, with the table's skew and tails."""
         normal, mixing = self.series.draw_normal((2, *batch, *self.shape))
         skewed = normal + self.skew * (normal**2 - 1) / 2
         return skewed * jnp.exp(self.tail * mixing - self.tail**2)
 
     def draw_events(self, min_rate: float, max_rate: float) -> Array:
+        """Whether a Poisson process had an event since the previous point."""
         rate = self.table.draw_log_uniform(min_rate, max_rate)
         return self.series.draw_bernoulli(-jnp.expm1(-rate * self.elapsed), self.shape)
 
@@ -78,7 +74,23 @@ class SignalSampler:
         lag = scales[1] * self.table.draw_bernoulli(0.4) * self.table.draw_log_uniform(0.05, 1)
         return jnp.stack([fast, self.apply_lag(middle, lag + 1e-6), slow])
 
+    def draw_gaussian_processes(
+        self, time_constant: Float[Array, " count"]
+    ) -> Float[Array, "count points"]:
+        """An Ornstein-Uhlenbeck process with Gaussian innovations for each `time_constant`."""
+        decay = jnp.exp(-self.elapsed[None] / time_constant[:, None])
+        noise = self.series.draw_normal((len(time_constant), *self.shape))
+        return solve_recurrence(decay, jnp.sqrt(1 - decay**2) * noise)
+
+    def draw_trend(self) -> Signal:
+        """A local linear trend, whose slope is a drift plus a slow process."""
+        time_constant = self.span * self.table.draw_log_uniform(0.03, 3)
+        slope = self.draw_gaussian_processes(time_constant[None])[0]
+        slope += self.table.draw_bernoulli(0.6) * (0.5 + self.table.draw_normal())
+        return jnp.cumsum(slope * self.elapsed.at[0].set(0) * (self.time > self.start)) / self.span
+
     def apply_lag(self, signal: Signal, time_constant: Scalar) -> Signal:
+        """Returns the exponential mean of `signal`."""
         decay = jnp.exp(-self.elapsed / time_constant)
         return solve_recurrence(decay, (1 - decay) * signal)
 
@@ -91,7 +103,8 @@ class SignalSampler:
 
     def draw_curve(self) -> Signal:
         """A line, exponential, sigmoid or power law, which the table's series resemble."""
-        table, series = self.table, self.series
+        table = self.table
+        series = self.series
         diversity = table.draw_log_uniform(0.1, 1.5)
         size = jnp.sign(table.draw_normal() + 0.2) + diversity * series.draw_normal()
         rate = table.draw_log_uniform(0.3, 5) * jnp.exp(0.3 * series.draw_normal())
@@ -107,16 +120,17 @@ class SignalSampler:
 
     def draw_log_trajectory(self) -> Signal:
         """The logarithm of the response to one event: a dose, growth or an outbreak."""
-        table, series = self.table, self.series
+        table = self.table
+        series = self.series
         diversity = table.draw_log_uniform(0.08, 0.6)
 
         def draw_parameter(low: float, high: float) -> Float[Array, ""]:
             return table.draw_log_uniform(low, high) * jnp.exp(diversity * series.draw_normal())
 
-        # A history that fills its window may have begun long before it.
-        delay = jnp.where(self.start < -0.75, series.draw_log_uniform(0.02, 2), 0)
+        delay = ~self.schedule.starts_with_process * series.draw_log_uniform(0.02, 2)
         age = (self.time - self.start).clip(min=0) + delay + draw_parameter(0.01, 0.1)
-        duration, fast = draw_parameter(0.03, 0.7), draw_parameter(0.03, 0.5)
+        duration = draw_parameter(0.03, 0.7)
+        fast = draw_parameter(0.03, 0.5)
         scales = jnp.stack([fast, fast * draw_parameter(2, 12)])[:, None]
         absorbed = -jnp.expm1(-jnp.minimum(age, duration)[None] / scales)
         compartments = absorbed * jnp.exp(-(age - duration).clip(min=0)[None] / scales)
@@ -145,12 +159,14 @@ class SignalSampler:
         # The input of an interval is set at its start.
         forcing = jnp.roll(is_on, 1).at[0].set(self.series.draw_bernoulli(0.3)) * 2.0
         fast = self.table.draw_log_uniform(0.02, 0.5) * jnp.exp(0.3 * self.series.draw_normal())
-        slow, share = fast * self.table.draw_log_uniform(2, 15), self.table.draw_uniform(0.2, 1)
+        slow = fast * self.table.draw_log_uniform(2, 15)
+        share = self.table.draw_uniform(0.2, 1)
         return share * self.apply_lag(forcing, fast) + (1 - share) * self.apply_lag(forcing, slow)
 
     def draw_impulses(self) -> Signal:
         """Bursts that rise quickly and decay."""
-        table, series = self.table, self.series
+        table = self.table
+        series = self.series
         time_constant = table.draw_log_uniform(0.004, 0.4)
         # An event falls anywhere in the gap before the point that first shows it.
         delay = series.draw_uniform(shape=self.shape) * self.elapsed.clip(max=1)
@@ -170,24 +186,3 @@ class SignalSampler:
         wave *= 1.4 / jnp.linalg.norm(amplitude)
         shapes = [wave, 1.6 * jax.nn.relu(wave), jnp.tanh(2.5 * wave)]
         return jnp.stack(shapes)[self.table.draw_index(7, 2, 1)]
-
-    def draw_cycles(self) -> Signal:
-        """Daily, weekly and yearly cycles, and one of any period, whose size and phase drift."""
-        table, series, frequency = self.table, self.series, self.schedule.frequency
-        is_resolved = (frequency > 0.15) & (frequency * self.schedule.interval < 0.6)
-        day, week, year = (f * self.time + series.draw_uniform() for f in frequency)
-        drift = table.draw_log_uniform(0.001, 0.06) * self.draw_smooth(0.3)
-        weekday = jnp.floor(7 * week + 0.01).astype(int) % 7
-        weekly = 0.4 * series.draw_normal((7,))[weekday] - 2.0 * (weekday >= 5) + 0.6
-        weekly *= jnp.sign(table.draw_normal() + 0.8)
-        has_weeks = is_resolved[1] * self.draw_weight(0.4, 0.8)
-        modulation = jnp.exp(table.draw_uniform(0, 0.5) * weekly * (has_weeks > 0))
-        other = self.time * table.draw_log_uniform(1.5, 30) * jnp.exp(0.1 * series.draw_normal())
-        cycles = (
-            is_resolved[0] * self.draw_weight(0.7, 1.2) * self.draw_wave(day + drift) * modulation
-            + has_weeks * weekly
-            + is_resolved[2] * self.draw_weight(0.65, 1.2) * self.draw_wave(year + drift)
-            + self.draw_weight(0.08, 1.5) * self.draw_wave(other + 3 * drift)
-        )
-        envelope = self.draw_smooth(table.draw_log_uniform(0.03, 1))
-        return cycles * jnp.exp(0.55 * table.draw_uniform() ** 1.5 * envelope)

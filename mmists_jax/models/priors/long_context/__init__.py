@@ -1,0 +1,1 @@
+"""The second prior: a long context, seasons and covariates. Start at `context_prior.py`."""

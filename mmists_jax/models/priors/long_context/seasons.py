@@ -1,0 +1,163 @@
+"""Seasonal anchors: means of the observations at a point's phase in other periods."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from mmists_jax.models.layers import compute_asinh
+from mmists_jax.models.priors.features import Features
+from mmists_jax.models.priors.long_context.anchors import (
+    TEST_LENGTH,
+    ScoredAnchors,
+    compute_log_errors,
+    join_anchors,
+    score_forecasts,
+)
+
+CYCLE_COUNT = 4
+# Each cycle has a mean that forgets over each of these numbers of periods.
+PERIOD_DECAYS = np.array([0.4, 4], np.float32)
+MEAN_COUNT = CYCLE_COUNT * len(PERIOD_DECAYS)
+SEASONAL_ANCHOR_COUNT = 5 * MEAN_COUNT
+SEASONAL_FEATURE_COUNT = MEAN_COUNT + 2 * CYCLE_COUNT
+# Linear values are limited to this. Far above 0, their logarithm is nearly linear.
+MAX_LINEAR_VALUE = 1e3
+ADDITIVE_HEIGHT = 1e5
+
+
+class Pattern(NamedTuple):
+    """At each query, the seasonal mean of the cycle that has repeated most exactly."""
+
+    mean: Float[Array, " queries"]
+    deviation: Float[Array, " queries"]  # of a value from `mean`, if the pattern holds
+    # In the units of `Features.linear`. It is larger if the pattern is untested, or just failed.
+    variance: Float[Array, " queries"]
+
+
+class Seasons(NamedTuple):
+    """The seasonal anchors, and each query's features of them."""
+
+    anchors: ScoredAnchors
+    features: Float[Array, "queries features"]
+    pattern: Pattern
+
+
+def forecast_seasons(
+    features: Features,
+    mask: Bool[Array, " length"],
+    interval: Float[Array, ""],
+    effect: Float[Array, " length"],
+    query_effect: Float[Array, " queries"],
+) -> Seasons:
+    """Returns five anchors for each cycle and decay.
+
+    They are the mean itself; shifted by its mean residual, and by its newest residual; and
+    continued with an additive, and with a multiplicative trend.
+
+    Args:
+        features: Of the series.
+        mask: Which slots hold observations.
+        interval: The recent sampling interval, in the unit of `features.time`.
+        effect: Of the covariates, in the units of `features.linear`. The trends exclude it.
+        query_effect: The same, at the queries.
+    """
+    value = features.observations[:, 0]
+    adjusted = (features.linear - effect).clip(-MAX_LINEAR_VALUE, MAX_LINEAR_VALUE) * mask
+    is_positive = adjusted.min() > 0.999 * features.zero
+    height = jnp.where(is_positive, -features.zero, ADDITIVE_HEIGHT).clip(1e-6, ADDITIVE_HEIGHT)
+    heights = jnp.array([ADDITIVE_HEIGHT, height])[:, None]
+    logs = heights * jnp.log1p(adjusted[None] / heights)
+
+    point_time = jnp.concatenate([features.time[:TEST_LENGTH], features.query_time])
+    weights = _compute_phase_weights(point_time, features, mask, interval)
+    columns = jnp.stack([jnp.ones_like(value), value, value**2, features.time, *logs])
+    sums = jnp.einsum("mpk,ck->cmp", weights, columns, precision="highest")
+    is_known = sums[0] > 1e-25
+    moments = sums[1:] / sums[:1].clip(min=1e-25)
+    means = jnp.where(is_known, moments[0], value[0])
+    is_tested = is_known[:, :TEST_LENGTH] & mask[None, :TEST_LENGTH]
+    shifted = _shift_means(means, is_tested, features)
+
+    lag = point_time[None] - moments[2]
+    residual = (logs[:, None, :TEST_LENGTH] - moments[3:, :, :TEST_LENGTH]) * is_tested[None]
+    drift = residual.sum(axis=2) / ((lag[:, :TEST_LENGTH] * is_tested).sum(axis=1) + 1e-6)[None]
+    growth = (moments[3:] + drift[..., None] * lag[None]) / heights[..., None]
+    point_effect = jnp.concatenate([effect[:TEST_LENGTH], query_effect])
+    trends = heights[..., None] * jnp.expm1(growth.clip(-8, 8)) + point_effect[None, None]
+    trends = jnp.where(is_known[None], trends, features.linear[0]).reshape(2 * MEAN_COUNT, -1)
+    continued = score_forecasts(trends, jnp.tile(is_tested, (2, 1)), features)
+
+    # Of the slowly decaying means: how many observations they rest on, and how those scatter.
+    slow = np.s_[CYCLE_COUNT:, TEST_LENGTH:]
+    deviation = jnp.sqrt((moments[1] - moments[0] ** 2)[slow].clip(min=0))
+    corrected = shifted.values[:, MEAN_COUNT : 2 * MEAN_COUNT]
+    query_features = [
+        compute_asinh((corrected - value[0]) / features.step) / 2,
+        jnp.log(sums[0][slow] + 1e-3).T / 4,
+        (is_known[slow] * jnp.log(deviation / features.step + 0.03)).T / 2,
+    ]
+    misfit = features.linear[None, :TEST_LENGTH] - jnp.sinh(means[CYCLE_COUNT:, :TEST_LENGTH])
+    pattern = _select_pattern(
+        means[slow], deviation, sums[0][slow], misfit, is_tested[CYCLE_COUNT:], features.step
+    )
+    return Seasons(join_anchors(shifted, continued), jnp.hstack(query_features), pattern)
+
+
+def _select_pattern(
+    mean: Float[Array, "cycles queries"],
+    deviation: Float[Array, "cycles queries"],
+    total_weight: Float[Array, "cycles queries"],
+    residual: Float[Array, "cycles tests"],
+    is_tested: Bool[Array, "cycles tests"],
+    step: Float[Array, ""],
+) -> Pattern:
+    """Prefers the cycle with the least scatter at the query's phase and the least recent error."""
+    squares = residual**2 * is_tested
+    test_count = is_tested.sum(axis=1, keepdims=True)
+    error = squares.sum(axis=1, keepdims=True) / test_count.clip(min=1) + (0.02 * step) ** 2
+    # One observation at a phase, or a few tests, show no pattern.
+    evidence = ((total_weight - 1) / 0.3).clip(0, 1) * ((test_count - 2) / 4).clip(0, 1)
+    # Far from the center, asinh compresses linear differences by this factor.
+    compression = jnp.cosh(mean)
+    variance = (deviation * compression) ** 2 + error
+    deviation = jnp.sqrt(variance) / compression
+    variance = (variance + squares[:, :1] / 2) / (evidence**2 + 1e-9)
+    weights = jax.nn.softmax(-2 * jnp.log(variance), axis=0)
+    return Pattern(*((weights * x).sum(axis=0) for x in (mean, deviation, variance)))
+
+
+def _compute_phase_weights(
+    point_time: Float[Array, " points"],
+    features: Features,
+    mask: Bool[Array, " length"],
+    interval: Float[Array, ""],
+) -> Float[Array, "means points length"]:
+    """Weights the observations by their agreement with each point's phase, and by their age."""
+    lag = point_time[:, None] - features.time[None]
+    # A query inside the history may use later periods too.
+    lag = jnp.concatenate([lag[:TEST_LENGTH], abs(lag[TEST_LENGTH:])])
+    lag = lag[None] * features.frequency[:, None, None]
+    bandwidth = (0.2 * interval * features.frequency).clip(5e-4, 0.04)[:, None, None]
+    match = (1 + ((lag - jnp.round(lag)) / bandwidth) ** 2) ** -3
+    match = jnp.where(mask[None, None] & (lag > 0.5), match, 0)
+    age = lag - jnp.where(match > 0.1, lag, jnp.inf).min(axis=2, keepdims=True)
+    age = jnp.where(jnp.isfinite(age), age, lag).clip(0, 12)
+    weights = match[None] * jnp.exp(-age[None] / PERIOD_DECAYS[:, None, None, None])
+    return weights.reshape(MEAN_COUNT, len(point_time), -1)
+
+
+def _shift_means(
+    means: Float[Array, "means points"], is_tested: Bool[Array, "means tests"], features: Features
+) -> ScoredAnchors:
+    """Returns the means, then those shifted by their mean residual, then by their newest one."""
+    tested, values = jnp.split(means, [TEST_LENGTH], axis=1)
+    residual = (features.observations[None, :TEST_LENGTH, 0] - tested) * is_tested
+    bias = residual.sum(axis=1, keepdims=True) / is_tested.sum(axis=1, keepdims=True).clip(min=1)
+    errors = jnp.concatenate([residual, residual - bias, jnp.diff(residual, axis=1, append=bias)])
+    return ScoredAnchors(
+        jnp.concatenate([values, values + bias, values + residual[:, :1]]).T,
+        compute_log_errors(errors, jnp.tile(is_tested, (3, 1)), features.step),
+    )
