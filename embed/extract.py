@@ -6,9 +6,10 @@ from mmists_jax.cli import options, runner
 
 
 def main() -> None:
+    """Runs `mmists extract`."""
     parser = options.Parser("embed.extract", __doc__)
     parser.add_argument(
-        "--alone", action="store_true", help="do the whole store, even as a task of a Slurm array"
+        "--alone", action="store_true", help="extract every shard, even in a Slurm array task"
     )
     parser.add_source()
     arguments = parser.parse_args()

@@ -32,6 +32,7 @@ SINGLE_WORKER = Worker()
 
 
 def load_backbone(spec: Spec, directory: str | None = None) -> "LanguageModel":
+    """Loads the model that writes the store of `spec`, from `directory` if that is given."""
     from embed import backbone  # torch takes seconds to import, and may be absent
 
     model_types: dict[str, Any] = {"notes": backbone.NoteEncoder, "fusion": backbone.Backbone}
@@ -51,8 +52,8 @@ def extract_tokens(
         # A complete store needs no lock, so many runs can share it, even if it is read-only.
         if not store.count_unwritten_samples() and not len(store.find_missing_samples()):
             revision = store.manifest.release.revision
-            made = f", from revision {revision[:10]} of its backbone" if revision else ""
-            log.info(f"The token store {directory} is complete{made}.")
+            revision_text = f", from revision {revision[:10]} of its backbone" if revision else ""
+            log.info(f"The token store {directory} is complete{revision_text}.")
             return store
         spec = dataclasses.replace(spec, release=store.manifest.release)
     with worker.lock_shard(directory):
@@ -63,10 +64,10 @@ def extract_tokens(
         sizes = [
             backbone.measure_input(backbone.spec.build_sample_input(samples, i)) for i in indices
         ]
-        costs, stored, truncated_counts = np.array(sizes).T
+        costs, stored_counts, truncated_counts = np.array(sizes).T
         _log_note_usage(spec, costs, truncated_counts)
         with get_store_lock(directory):
-            store = _open_or_create_store(directory, backbone, samples, stored)
+            store = _open_or_create_store(directory, backbone, samples, stored_counts)
 
         # Batches do not depend on the worker count, and an incomplete one is recomputed entirely.
         # A resumed or distributed extraction is therefore bit-identical to an uninterrupted one.
@@ -79,21 +80,22 @@ def extract_tokens(
         assigned_count = sum(map(len, assigned))
         remaining_count = sum(map(len, batches))
         noun = backbone.noun
-        assigned_text = format_count(assigned_count, backbone.noun)
+        assigned_text = format_count(assigned_count, noun)
         done_count = assigned_count - remaining_count
         name = f"Worker {worker.rank + 1} of {worker.workers}: " if worker != SINGLE_WORKER else ""
         action = f"Resuming after {done_count:,} of" if done_count else "Embedding"
-        size = f"{compute_store_size(stored, store.manifest.width) / 1e6:,.1f} MB in {directory}"
+        byte_count = compute_store_size(stored_counts, store.manifest.width)
+        size = f"{byte_count / 1e6:,.1f} MB in {directory}"
         log.info(f"{name}{action} {assigned_text} on {backbone.device}: {size}")
-        work = np.cumsum([costs[batch].sum() for batch in batches], dtype=int)
+        cumulative_costs = np.cumsum([costs[batch].sum() for batch in batches], dtype=int)
         with backbone.open_parallel_map(math.ceil(costs.sum() / backbone.batch_tokens)) as map_jobs:
             counts = map_jobs(lambda batch: _embed_batch(batch, samples, backbone, store), batches)
-            _report_progress(counts, remaining_count, noun, work)
+            _report_progress(counts, remaining_count, noun, cumulative_costs)
     store = TokenStore(directory)
     if unwritten := store.count_unwritten_samples():
         log.info(
-            f"This worker is done, and {unwritten:,} {noun}s are left to the others. If they have "
-            "other work, add --alone."
+            f"This worker has finished, and {unwritten:,} {noun}s are assigned to other workers. "
+            "If those do not extract this store, add --alone."
         )
     else:
         log.info(f"Embedded {format_count(remaining_count, noun)}.")
@@ -107,10 +109,12 @@ def _log_note_usage(
         log.info(
             f"Every note is read whole: {costs.sum():,} tokens, and {costs.max():,} in the longest."
         )
-    elif (counts := truncated_counts).any():
+    elif truncated_counts.any():
+        window_count = np.count_nonzero(truncated_counts)
         log.warning(
-            f"embed.note_tokens={spec.config.note_tokens} truncates or omits {counts.sum():,} "
-            f"notes in the prompts of {np.count_nonzero(counts):,} of {len(costs):,} windows."
+            f"embed.note_tokens={spec.config.note_tokens} truncates or omits "
+            f"{truncated_counts.sum():,} notes in the prompts of {window_count:,} of "
+            f"{len(costs):,} windows."
         )
 
 
@@ -124,7 +128,7 @@ def _open_or_create_store(
         store = TokenStore(directory)
     except UnusableStoreError:
         if (directory / "manifest.json").exists():
-            log.warning(f"The index of {directory} is corrupt, and is written again.")
+            log.warning(f"The index of {directory} is corrupt, so it is rebuilt.")
         return TokenStore.create(
             directory,
             lengths,
@@ -134,7 +138,7 @@ def _open_or_create_store(
             release=backbone.release,
         )
     if store.manifest.release.digest != backbone.release.digest:
-        raise InputError(f"another worker began {directory} with another release of the backbone")
+        raise InputError(f"another worker created {directory} with another release of the backbone")
     return store
 
 
@@ -153,19 +157,19 @@ def _embed_batch(
 
 
 def _report_progress(
-    counts: Iterator[int], total: int, noun: str, work: Int[np.ndarray, " batches"]
+    counts: Iterator[int], total: int, noun: str, cumulative_costs: Int[np.ndarray, " batches"]
 ) -> None:
-    """Shows progress as batches finish. `work` is their cumulative cost."""
-    started = time.monotonic()
-    announced = False
+    """Shows progress as batches finish. `cumulative_costs` is their cumulative cost."""
+    start_time = time.monotonic()
+    has_logged_estimate = False
     with create_progress_bar(total=total, unit=noun, delay=1) as progress:
-        for done, count in zip(work, counts, strict=True):
+        for completed_cost, count in zip(cumulative_costs, counts, strict=True):
             progress.update(count)
-            elapsed = time.monotonic() - started
-            if elapsed > 5 and not announced:
-                announced = True
+            elapsed = time.monotonic() - start_time
+            if elapsed > 5 and not has_logged_estimate:
+                has_logged_estimate = True
                 progress.clear()
-                length = format_duration(elapsed * work[-1] / done, 1, 2)
+                length = format_duration(elapsed * cumulative_costs[-1] / completed_cost, 1, 2)
                 log.info(f"This will take about {length}.")
 
 
@@ -178,9 +182,11 @@ class TokenExtractor:
         self._backbone: LanguageModel | None = None
 
     def extract_tokens(self, inputs: WindowSet | Texts, directory: Path) -> TokenStore:
+        """Completes the store of `inputs` in `directory`, and returns it."""
         return extract_tokens(self._spec, inputs, directory, self._get_backbone)
 
     def decode_notes(self, notes: list[str]) -> str:
+        """Returns the text of `notes` that fits in a window's prompt."""
         return str(cast(Any, self._get_backbone(self._spec)).decode_notes(notes))
 
     def _get_backbone(self, store_spec: Spec) -> "LanguageModel":

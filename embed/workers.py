@@ -23,6 +23,8 @@ _LAUNCHERS = [
 
 
 class Worker(NamedTuple):
+    """One of `workers` processes. It extracts every `workers`-th shard, starting at `rank`."""
+
     rank: int = 0
     workers: int = 1
 
@@ -38,13 +40,15 @@ class Worker(NamedTuple):
     def lock_shard(self, directory: Path) -> Iterator[None]:
         """Locks this worker's shards, and excludes workers with another worker count."""
         filesystem.make_private_directory(directory)
-        with ExitStack() as held, filesystem.add_path_to_errors(directory):
+        with ExitStack() as locks, filesystem.add_path_to_errors(directory):
             with get_store_lock(directory):
                 for other in directory.glob(".lock-*"):
                     if not other.name.endswith(f"-of-{self.workers}"):
                         with acquire_lock(other):
                             pass
-                held.enter_context(acquire_lock(directory / f".lock-{self.rank}-of-{self.workers}"))
+                locks.enter_context(
+                    acquire_lock(directory / f".lock-{self.rank}-of-{self.workers}")
+                )
                 filesystem.remove_partial_writes(directory)
                 for path in directory.iterdir():
                     filesystem.restrict_to_owner(path)
@@ -52,7 +56,10 @@ class Worker(NamedTuple):
 
 
 def get_store_lock(directory: Path) -> filelock.BaseFileLock:
-    """Waits for the other workers. Network file systems need this where writes share a page."""
+    """Returns the lock that serialises all workers' writes to the store in `directory`.
+
+    Network file systems need it where writes share a page.
+    """
     return filelock.FileLock(directory / ".turn", timeout=600, mode=0o600)
 
 

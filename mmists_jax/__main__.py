@@ -19,6 +19,7 @@ COMMANDS = {
 
 
 def main() -> None:
+    """Runs the command that the first argument names."""
     parser = argparse.ArgumentParser("mmists", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, description in COMMANDS.items():

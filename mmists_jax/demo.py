@@ -4,6 +4,7 @@ from mmists_jax.cli import options, runner
 
 
 def main() -> None:
+    """Runs `mmists demo`."""
     parser = options.Parser("mmists_jax.demo", __doc__)
     parser.add_argument("--out", type=options.parse_path_argument, required=True, metavar="DIR")
     parser.add_argument("--patients", type=int, default=150)

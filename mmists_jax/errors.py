@@ -13,6 +13,7 @@ class InputError(ValueError):
 
 
 def format_count(count: int, noun: str) -> str:
+    """Returns `count` with the singular or plural of `noun`, as in "1,200 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -24,4 +25,5 @@ def format_names(names: Iterable[object], max_count: int = 12) -> str:
 
 
 def find_closest_name(name: str, valid: Iterable[str]) -> str:
+    """Returns the entry of `valid` that is spelled most like `name`. `valid` must not be empty."""
     return difflib.get_close_matches(name, list(valid), n=1, cutoff=0)[0]

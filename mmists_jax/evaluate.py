@@ -6,6 +6,7 @@ from mmists_jax.cli import options, runner
 
 
 def main() -> None:
+    """Runs `mmists evaluate`."""
     parser = options.Parser("mmists_jax.evaluate", __doc__)
     parser.add_trained_run()
     parser.add_scored_data()

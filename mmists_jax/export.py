@@ -5,6 +5,7 @@ from mmists_jax.cli.options import parse_path_argument
 
 
 def main() -> None:
+    """Runs `mmists export`."""
     parser = options.Parser("mmists_jax.export", __doc__)
     parser.add_argument(
         "--out", type=parse_path_argument, required=True, metavar="DIR", help="a new directory"

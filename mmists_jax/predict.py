@@ -9,11 +9,11 @@ def main() -> None:
     parser = options.Parser("mmists_jax.predict", __doc__)
     parser.add_trained_run(allow_pretrained=True)
     parser.add_table("the histories", required=True)
-    when = parser.add_mutually_exclusive_group(required=True)
-    when.add_argument(
+    query_options = parser.add_mutually_exclusive_group(required=True)
+    query_options.add_argument(
         "--at", metavar="QUERIES", help="a table of id, time and, if needed, variable"
     )
-    when.add_argument(
+    query_options.add_argument(
         "--every",
         metavar="LENGTH",
         help="a step from the origin to the horizon, such as 1h, or B for business days",

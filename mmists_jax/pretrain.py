@@ -7,6 +7,7 @@ from mmists_jax.cli import options, runner
 
 
 def main() -> None:
+    """Runs `mmists pretrain`."""
     parser = options.Parser("mmists_jax.pretrain", __doc__)
     parser.add_argument("--out", type=options.parse_path_argument, required=True, metavar="FILE")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")

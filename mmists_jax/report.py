@@ -5,6 +5,7 @@ from mmists_jax.cli.options import parse_path_argument
 
 
 def main() -> None:
+    """Runs `mmists report`."""
     parser = options.Parser("mmists_jax.report", __doc__)
     parser.add_trained_run()
     parser.add_scored_data()

@@ -4,15 +4,16 @@ from mmists_jax.cli import options, runner
 
 
 def main() -> None:
+    """Runs `mmists study`."""
     parser = options.Parser("mmists_jax.study", __doc__)
-    goal = parser.add_mutually_exclusive_group(required=True)
-    goal.add_argument(
+    output_options = parser.add_mutually_exclusive_group(required=True)
+    output_options.add_argument(
         "--out",
         type=options.parse_path_argument,
         metavar="DIR",
         help="gets the runs, results.csv and results.png",
     )
-    goal.add_argument(
+    output_options.add_argument(
         "--redraw",
         type=options.parse_path_argument,
         nargs="+",

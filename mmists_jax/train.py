@@ -8,6 +8,7 @@ from mmists_jax.runtime.paths import parse_path
 
 
 def add_train_options(parser: options.Parser) -> None:
+    """Adds the options that `train` has and `extract` lacks."""
     parser.add_argument(
         "--run", required=True, metavar="DIR", help="the directory to write the run to"
     )
@@ -21,6 +22,7 @@ def add_train_options(parser: options.Parser) -> None:
 
 
 def main() -> None:
+    """Runs `mmists train`."""
     parser = options.Parser("mmists_jax.train", __doc__)
     add_train_options(parser)
     parser.add_source()

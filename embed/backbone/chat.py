@@ -21,6 +21,11 @@ class Prompt(NamedTuple):
 
 
 class Chat:
+    """Tokenizes prompts in the backbone's chat template.
+
+    `fixed_ids` are the leading token ids, which all samples share.
+    """
+
     def __init__(self, spec: Spec, tokenizer: Any, vision: Vision | None) -> None:
         self._config = spec.config
         self.tokenizer = tokenizer
@@ -42,6 +47,7 @@ class Chat:
         self.fixed_ids = opening_ids + self.tokenize_text([text])[0] + image_opening
 
     def build_prompt(self, sample_input: SampleInput) -> Prompt:
+        """Returns the token ids that follow `fixed_ids`: the image, notes and statistics."""
         ids = [*self._image_ids]
         spans = [(i, i + 1) for i in range(self._image_tokens)]
         notes, truncated_note_count = self.fit_notes(sample_input.notes)

@@ -18,12 +18,20 @@ from mmists_jax.embeddings.store import States
 
 
 class InputSize(NamedTuple):
+    """What one input costs to embed and to store."""
+
     cost: int  # in text tokens
     stored_count: int  # of rows in the store
     truncated_note_count: int = 0  # the notes that `embed.note_tokens` truncates or omits
 
 
 class LanguageModel(abc.ABC):
+    """A frozen backbone, loaded on this worker's device.
+
+    A subclass defines how one kind of input becomes stored tokens. Threads may call `embed_samples`
+    concurrently.
+    """
+
     noun: str  # what a store's samples are
     shared_tokens: Float[np.ndarray, "tokens width"]  # stored once, as they lead every sample
 
@@ -50,10 +58,12 @@ class LanguageModel(abc.ABC):
         return 2048 if self.device.type == "cpu" else 16384
 
     @abc.abstractmethod
-    def measure_input(self, sample_input: Any) -> InputSize: ...
+    def measure_input(self, sample_input: Any) -> InputSize:
+        """Returns the size of a result of `spec.build_sample_input`, without running the model."""
 
     @abc.abstractmethod
-    def embed_samples(self, sample_inputs: Sequence[Any]) -> list[States]: ...
+    def embed_samples(self, sample_inputs: Sequence[Any]) -> list[States]:
+        """Runs one batch, and returns the tokens to store for each input, in order."""
 
     def _embed_ids(self, ids: Sequence[list[int]]) -> Float[torch.Tensor, "batch length width"]:
         longest = max(map(len, ids))

@@ -22,12 +22,18 @@ FAMILIES: dict[str, type[Vision]] = {"idefics3": SmolVLM, "smolvlm": SmolVLM, "q
 
 
 class Parts(NamedTuple):
+    """The components of a loaded backbone."""
+
     tokenizer: Any
     language: Any
     vision: Vision | None  # None where no image is shown
 
 
 def load_parts(spec: Spec, directory: Path, device: torch.device) -> Parts:
+    """Loads the backbone in `directory` onto `device`, with only the layers that `spec` uses.
+
+    Raises `InputError` if its files are incomplete or its architecture is unsupported.
+    """
     try:
         with _silence_transformers():
             return _read_parts(spec, directory, device)
@@ -65,7 +71,7 @@ def _read_parts(spec: Spec, directory: Path, device: torch.device) -> Parts:
     depth = text.num_hidden_layers
     if layer > depth:
         raise InputError(f"embed.{setting} is {layer}, but {name!r} has {depth} layers")
-    token_side = family.token_side(config)
+    token_side = family.get_token_side(config)
     if spec.image_side and spec.config.image_size % token_side:
         raise InputError(f"embed.image_size must be a multiple of {token_side} for {name!r}")
 

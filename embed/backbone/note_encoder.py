@@ -38,6 +38,8 @@ class _ActivationRecorder(torch.nn.Module):
 
 
 class NoteEncoder(LanguageModel):
+    """Embeds each note as one vector, for the note correction."""
+
     noun = "note"
 
     def __init__(self, spec: NoteSpec, directory: str | None = None) -> None:
@@ -52,6 +54,7 @@ class NoteEncoder(LanguageModel):
 
     @property
     def batch_tokens(self) -> int:
+        """The token count of a batch of notes, which takes several forward passes."""
         return PASSES_PER_BATCH * super().batch_tokens
 
     def split_note(self, text: str) -> list[tuple[int, ...]]:
@@ -64,9 +67,11 @@ class NoteEncoder(LanguageModel):
         return chunks
 
     def measure_input(self, sample_input: str) -> InputSize:
+        """Returns the note's token count as its cost. A note takes one row of the store."""
         return InputSize(sum(map(len, self.split_note(sample_input))), 1)
 
     def embed_samples(self, sample_inputs: Sequence[str]) -> list[States]:
+        """Returns a weighted mean of each note's sentences. A repeated sentence runs once."""
         notes = [self.split_note(text) for text in sample_inputs]
         chunks = list(dict.fromkeys(chunk for note in notes for chunk in note))
         lengths = np.array(list(map(len, chunks)))
@@ -77,7 +82,7 @@ class NoteEncoder(LanguageModel):
         vectors = []
         for note in notes:
             rows = [index[chunk] for chunk in note]
-            # The root keeps a short sentence from being drowned by long ones.
+            # The square root keeps long sentences from dominating the mean.
             vector = np.average(means[rows], axis=0, weights=np.sqrt(lengths[rows]))
             vectors.append(States(vector[None], np.zeros(1)))
         return vectors

@@ -8,6 +8,8 @@ from embed.backbone.vision import Images, ImageTokens, Vision
 
 
 class SmolVLM(Vision):
+    """SmolVLM's vision tower and connector, applied to one untiled image."""
+
     # The framing of an image that has not been split into tiles.
     opening = "<fake_token_around_image><global-img>"
     closing = "<fake_token_around_image>"
@@ -15,9 +17,11 @@ class SmolVLM(Vision):
     processor = Idefics3ImageProcessorPil
 
     @staticmethod
-    def token_side(config: Any) -> int:
+    def get_token_side(config: Any) -> int:
+        """Returns the side, in pixels, of the patches that the connector merges into one token."""
         return int(config.vision_config.patch_size * config.scale_factor)
 
-    def encode(self, images: Images) -> ImageTokens:
+    def encode_images(self, images: Images) -> ImageTokens:
+        """Runs the tower and then the connector on normalised images."""
         # The tower spreads a small image's patches evenly over its table of positions.
         return self.model.connector(self.model.vision_model(images).last_hidden_state)

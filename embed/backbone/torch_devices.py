@@ -16,6 +16,7 @@ RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID")
 
 
 def select_device() -> torch.device:
+    """Returns this worker's accelerator and makes it current, or else returns the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return torch.device("cpu")
@@ -26,7 +27,7 @@ def select_device() -> torch.device:
 
 
 def get_precision_options(precision: Precision, device: torch.device) -> dict[str, Any]:
-    """Options of `from_pretrained`."""
+    """Returns the options of `from_pretrained` that give `precision` on `device`."""
     if precision == "float32" or (precision == "auto" and not _has_bfloat16(device)):
         return {"dtype": torch.float32}
     # Without AMX, a CPU computes plain bfloat16 products faster than fused attention.
@@ -36,7 +37,10 @@ def get_precision_options(precision: Precision, device: torch.device) -> dict[st
 
 @contextmanager
 def open_parallel_map(device: torch.device, jobs: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """On a CPU, a batch for each core is faster than all cores on each batch."""
+    """Yields a `map` that runs `jobs` batches on a thread pool.
+
+    On a CPU, one batch for each core is faster than all cores on each batch.
+    """
     cores = torch.get_num_threads()
 
     def start_thread() -> None:

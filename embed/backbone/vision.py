@@ -14,6 +14,8 @@ Positions = Int[torch.Tensor, "axes batch length"]
 
 
 class Vision(abc.ABC):
+    """Encodes square images of `side` pixels. Each family of backbones has a subclass."""
+
     opening: str  # the delimiters of an image's tokens
     closing: str
     depth_field: str  # of the vision config
@@ -22,28 +24,29 @@ class Vision(abc.ABC):
     def __init__(self, model: Any, directory: Path, side: int) -> None:
         self.model = model
         self.token: int = model.config.image_token_id
-        self.across = side // self.token_side(model.config)
-        self.tokens = self.across**2
+        self.tokens_per_side = side // self.get_token_side(model.config)
+        self.tokens = self.tokens_per_side**2
         # Only its settings are used: it would resize the image, and so blend the variables' rows.
         settings = self.processor.from_pretrained(directory)
-        self._shades = 1 / settings.rescale_factor if settings.do_rescale else 1
+        self._pixel_scale = 1 / settings.rescale_factor if settings.do_rescale else 1
         self._mean = np.array(settings.image_mean if settings.do_normalize else 0)
         self._std = np.array(settings.image_std if settings.do_normalize else 1)
 
     def embed_images(self, pixels: UInt8[np.ndarray, "batch side side 3"]) -> ImageTokens:
-        values = ((pixels / self._shades - self._mean) / self._std).astype(np.float32)
+        """Normalises `pixels` as the backbone expects, and returns the language model's inputs."""
+        values = ((pixels / self._pixel_scale - self._mean) / self._std).astype(np.float32)
         images = torch.as_tensor(values, device=self.model.device).permute(0, 3, 1, 2)
-        return self.encode(images.to(self.model.dtype))
+        return self.encode_images(images.to(self.model.dtype))
 
     @staticmethod
     @abc.abstractmethod
-    def token_side(config: Any) -> int:
+    def get_token_side(config: Any) -> int:
         """The side, in pixels, of the square that one token covers."""
 
     @abc.abstractmethod
-    def encode(self, images: Images) -> ImageTokens:
+    def encode_images(self, images: Images) -> ImageTokens:
         """The language model's inputs for normalised images."""
 
-    def positions(self, start: int, batch: int, length: int) -> Positions | None:
+    def compute_positions(self, start: int, batch: int, length: int) -> Positions | None:
         """Position ids of the image tokens and the text after, from `start`; None if sequential."""
         return None

@@ -19,8 +19,8 @@ def locate_backbone(
     release = Release(revision=revision, digest=compute_directory_digest(directory))
     if expected and release.digest != expected.digest:
         raise InputError(
-            f"the weights or tokenizer of {name} are not those that the tokens were "
-            "made with; bring those back, or extract and train again"
+            f"the weights or tokenizer of {name} differ from those that the tokens were "
+            "extracted with; restore those files, or extract and train again"
         )
     return directory, release
 

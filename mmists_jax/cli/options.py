@@ -15,23 +15,26 @@ _COLUMNS: dict[str, dict[str, Any]] = {
     "time-column": {"help": "default: time"},
     "variable-column": {"help": "default: variable; without one, the table is wide"},
     "value-column": {"help": "default: value"},
-    "unit-column": {"help": "default: unit; each variable must keep to one"},
+    "unit-column": {"help": "default: unit; each variable must have one unit"},
     "text-column": {"help": "of the notes; default: their only other column, or text"},
-    "ignore": {"nargs": "+", "help": "columns to leave out"},
+    "ignore": {"nargs": "+", "help": "columns to exclude"},
     "static-table": {"metavar": "TABLE", "help": "a row of static values for each id"},
     "id-from-file-name": {"action": "store_true", "help": "each file holds one id's rows"},
     "as-variable": {"nargs": "+", "help": "columns that look like ids or static ones, but vary"},
 }
 _PARSING_OPTIONS: dict[str, dict[str, Any]] = {
-    "date-order": {"choices": ["dmy", "mdy", "ymd"], "help": "settles dates such as 01/02/2024"},
-    "decimal": {"metavar": "MARK", "help": "'.' or ','; settles numbers such as 1.234"},
+    "date-order": {
+        "choices": ["dmy", "mdy", "ymd"],
+        "help": "disambiguates dates such as 01/02/2024",
+    },
+    "decimal": {"metavar": "MARK", "help": "'.' or ','; disambiguates numbers such as 1.234"},
     "encoding": {
         "metavar": "NAME",
         "help": "default: UTF-8, UTF-16 with a byte-order mark, or cp1252",
     },
     "bad-values": {
         "choices": ["drop", "limit"],
-        "help": "drop what is no number; limit also reads <0.1 as 0.1",
+        "help": "drop non-numeric values; limit also reads <0.1 as 0.1",
     },
     "duplicates": {
         "choices": ["mean", "sum", "last"],
@@ -57,7 +60,7 @@ _TASK: dict[str, dict[str, Any]] = {
     "known-future": {
         "nargs": "+",
         "metavar": "VARIABLE",
-        "help": "inputs that are planned in advance, such as doses or prices",
+        "help": "inputs that are known in advance, such as doses or prices",
     },
     "static": {"nargs": "+", "help": "columns with one value for each id"},
     "description": {"metavar": "TEXT", "help": "tells the MLLM what the data are"},
@@ -80,6 +83,7 @@ _SPLITS: dict[str, dict[str, Any]] = {
 
 
 def parse_path_argument(text: str) -> Path:
+    """Parses a path as an argparse `type`, so that an invalid one is a usage error."""
     try:
         return parse_path(text)
     except InputError as error:
@@ -102,24 +106,33 @@ class _StoreThresholds(argparse.Action):
             try:
                 thresholds[name] = float(value)
             except ValueError:
-                parser.error(f"--threshold {text!r} has a value that is no number")
+                parser.error(f"--threshold {text!r} has a value that is not a number")
 
 
 class Parser(argparse.ArgumentParser):
+    """A command's argument parser, with a method that adds each group of shared options.
+
+    Args:
+        module: The command's module, such as "mmists_jax.train".
+        description: The text at the top of `--help`.
+    """
+
     def __init__(self, module: str, description: str | None) -> None:
         is_script = Path(sys.argv[0]).stem == "mmists"
         name = f"mmists {module.partition('.')[2]}" if is_script else f"python -m {module}"
         super().__init__(name, "%(prog)s [options]", description, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
+        """Prints `message` on one line, without the usage, and exits with status 2."""
         self.exit(2, f"error: {message} (see --help)\n")
 
     def add_source(self) -> None:
+        """Adds the options that define a data set and its settings, for `get_source_settings`."""
         self.add_argument(
             "--config",
             action="append",
             default=[],
-            help="a shipped name or a YAML file; later ones win",
+            help="a shipped name or a YAML file; later ones take precedence",
         )
         self.add_table("a CSV or Parquet table, or a benchmark's files")
         self.add_argument(
@@ -138,6 +151,7 @@ class Parser(argparse.ArgumentParser):
         self._add_reading()
 
     def add_table(self, description: str, required: bool = False) -> None:
+        """Adds `--data`, whose value is one path or a list of several."""
         self.add_argument(
             "--data",
             nargs="+",
@@ -148,6 +162,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_output_table(self) -> None:
+        """Adds `--out`, and the options that choose the columns of the forecasts."""
         self.add_argument(
             "--out",
             type=parse_path_argument,
@@ -161,6 +176,7 @@ class Parser(argparse.ArgumentParser):
         self.add_thresholds("adds p_above, the probability of exceeding the value")
 
     def add_thresholds(self, description: str) -> None:
+        """Adds `--threshold`, which is parsed into `thresholds`, a value by variable."""
         self.add_argument(
             "--threshold",
             dest="thresholds",
@@ -171,6 +187,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_training(self) -> None:
+        """Adds `--no-mllm` and `--refit`."""
         self.add_argument("--no-mllm", action="store_true", help="train the series branch alone")
         self.add_argument(
             "--refit",
@@ -179,6 +196,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_store(self) -> None:
+        """Adds `--store`, the parent directory of the token stores."""
         self.add_argument(
             "--store",
             type=parse_path_argument,
@@ -187,6 +205,10 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_trained_run(self, allow_pretrained: bool = False) -> None:
+        """Adds `--run`, and the options for reading a table with that run.
+
+        With `allow_pretrained`, `--pretrained` and a task's options may replace `--run`.
+        """
         model = self.add_mutually_exclusive_group(required=True) if allow_pretrained else self
         model.add_argument(
             "--run",
@@ -213,6 +235,7 @@ class Parser(argparse.ArgumentParser):
         self._add_reading()
 
     def add_scored_data(self) -> None:
+        """Adds `--data`, `--split` and `--store`, which select the windows to score."""
         self.add_table("other data than the run's own")
         self.add_argument(
             "--split", default="test", choices=["train", "val", "test", "all"], help="default: test"
@@ -233,6 +256,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def get_data_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the table options that were passed, as keywords of `Forecaster`."""
     options = {}
     for key, value in vars(arguments).items():
         if key.startswith("data.") and value is not None:
@@ -245,6 +269,7 @@ def get_data_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def get_source_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the options of `Parser.add_source` as dotted settings. `--set` takes precedence."""
     from mmists_jax.config import parse_yaml
 
     settings = {f"data.{name}": value for name, value in get_data_options(arguments).items()}

@@ -26,6 +26,7 @@ class Bounds(pydantic.BaseModel, frozen=True):
 
     @staticmethod
     def fit(train: Observations, samples: WindowSet) -> "Bounds":
+        """Infers the bounds from the train split's rows, `train`, and its windows, `samples`."""
         variable_count = len(samples.table.variables)
         series = split_by_variable(train, variable_count)
         negated_upper = [_find_lower_bound(rows, -1) for rows in series]
@@ -36,7 +37,10 @@ class Bounds(pydantic.BaseModel, frozen=True):
         )
 
     def compute_query_bounds(self, samples: WindowSet) -> Float[np.ndarray, "queries 2"]:
-        """A bound is dropped for a series whose history violates it; a bound of 0 may remain."""
+        """Returns the lower and upper bound of each query; infinite where there is none.
+
+        A bound is dropped for a series whose history violates it, though a bound of 0 may remain.
+        """
         lower, upper = (np.array(side, float) for side in (self.lower, self.upper))
         parts = []
         for chunk in samples.iterate_chunks():

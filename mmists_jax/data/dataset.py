@@ -20,11 +20,17 @@ from mmists_jax.runtime.ragged import RowMask, compute_offsets, expand_ranges
 MATCH_TOLERANCE = 0.06
 # Validation runs after every epoch, and holds all of its forecasts in memory.
 MAX_VALIDATION_TARGET_COUNT = 1_000_000
-UNUSED = len(splits.SPLITS)  # the split of the windows that a backtest keeps from a fold
+UNUSED = len(splits.SPLITS)  # the split of the windows that a backtest withholds from a fold
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """All the windows of a source, with the task that was fitted to its train split.
+
+    `dataset[name]` gives the windows of "train", "val", "test" or "all". `split` holds each
+    window's index in `SPLITS`, or `UNUSED`.
+    """
+
     task: Task
     samples: WindowSet
     split: Int[np.ndarray, " samples"]
@@ -32,11 +38,8 @@ class Dataset:
 
     def __getitem__(self, name: str) -> WindowSet:
         if name == "all":
-            return (
-                self.samples
-                if self.split.max(initial=0) < UNUSED
-                else self.samples[self.split < UNUSED]
-            )
+            has_unused = self.split.max(initial=0) >= UNUSED
+            return self.samples[self.split < UNUSED] if has_unused else self.samples
         if name not in splits.SPLITS:
             valid_names = format_names([*splits.SPLITS, "all"])
             raise InputError(f"the split is {name!r}, not one of {valid_names}")
@@ -58,6 +61,7 @@ class Dataset:
         return expand_ranges(offsets[index], offsets[index + 1])[0]
 
     def compute_training_digests(self, is_refit: bool = False) -> Digests:
+        """Returns digests that recognise the training rows, or all rows if `is_refit`."""
         return compute_block_digests(self.samples.table, self._select_identifying_rows(is_refit))
 
     def match_training_rows(
@@ -69,6 +73,7 @@ class Dataset:
         return match_last_times(table, self.samples.table, selected, tolerance)
 
     def select_training_rows(self) -> Observations:
+        """Returns the observations that precede each record's validation split."""
         return self.samples.table.observations.select_rows(self._mark_training_rows())
 
     def _select_identifying_rows(self, is_refit: bool) -> RowMask:

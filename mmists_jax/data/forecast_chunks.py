@@ -23,11 +23,15 @@ def split_by_queries(samples: WindowSet) -> list[WindowSet]:
 
 
 def gather_all_queries(samples: WindowSet) -> Queries:
+    """Returns `samples.gather_queries()`, in file-backed arrays if they are large."""
     return _join_parts(samples, WindowSet.gather_queries)
 
 
 def compute_in_chunks(samples: WindowSet, compute: Callable[[WindowSet], Forecasts]) -> Forecasts:
-    """`compute(samples)`, whose temporaries take about a kilobyte for each query."""
+    """Returns `compute(samples)`, computed a chunk at a time.
+
+    A forecast's temporaries take about a kilobyte for each query.
+    """
     return _join_parts(samples, compute)
 
 

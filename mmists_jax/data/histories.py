@@ -19,7 +19,10 @@ CellFloats = Float[AnyArray, "samples variables"]  # one value for each variable
 
 
 def compute_asinh(x: Float[AnyArray, "*shape"]) -> Float[AnyArray, "*shape"]:
-    """asinh, from operations that NumPy vectorises."""
+    """Returns asinh(x), from operations that NumPy vectorises.
+
+    This one builds inputs. The networks use `models.layers.compute_asinh`, which saturates.
+    """
     xp = get_namespace(x)
     return xp.asarray(xp.copysign(xp.log(abs(x) + xp.sqrt(x * x + 1)), x))
 
@@ -27,6 +30,7 @@ def compute_asinh(x: Float[AnyArray, "*shape"]) -> Float[AnyArray, "*shape"]:
 def count_cells(
     cell: Int[AnyArray, " rows"], shape: tuple[int, int]
 ) -> Int[AnyArray, "samples variables"]:
+    """Returns how often each cell occurs, where `cell` holds flat indices into `shape`."""
     return count_indices(cell, shape[0] * shape[1]).reshape(shape)
 
 
@@ -47,25 +51,29 @@ class Histories:
         time: Float[AnyArray, " rows"],
         value: Float[AnyArray, " rows"],
     ) -> "Histories":
-        """Each sample's rows are in order of time."""
+        """Groups rows by cell. Each sample's rows must be in order of time."""
         cell = sample * shape[1] + variable
         order = argsort_indices(cell, shape[0] * shape[1])
         return Histories(count_cells(cell, shape), cell[order], time[order], value[order])
 
     @functools.cached_property
     def offsets(self) -> Int[AnyArray, " offsets"]:
+        """The first row of each cell, followed by the row count."""
         return compute_offsets(self.counts.ravel())
 
     @functools.cached_property
     def variable(self) -> Int[AnyArray, " rows"]:
+        """Each row's variable."""
         return self.cell % self.counts.shape[1]
 
     @functools.cached_property
     def position(self) -> Int[AnyArray, " rows"]:
+        """Each row's index within its cell, from 0 for the oldest."""
         return get_namespace(self.cell).arange(len(self.cell)) - self.offsets[self.cell]
 
     @property
     def missing_rate(self) -> CellFloats:
+        """One minus each cell's count over the largest count in its sample."""
         return 1 - self.counts / self.counts.max(axis=1, keepdims=True).clip(min=1)
 
     def compute_steps(self, values: Float[AnyArray, " rows"]) -> Float[AnyArray, " rows"]:
@@ -81,17 +89,22 @@ class Histories:
         return result.reshape(*self.counts.shape, *values.shape[1:])
 
     def compute_means(self, values: Float[AnyArray, " rows"]) -> CellFloats:
+        """Returns each cell's mean of `values`; 0 for an empty cell."""
         return self.reduce_cells(np.add, values) / self.counts.clip(min=1).astype(values.dtype)
 
     def compute_medians(self, values: Float[AnyArray, " rows"]) -> CellFloats:
-        """Of standardised values. Of two middle values, the one nearer to 0."""
+        """Returns each cell's median of standardised `values`; 0 for an empty cell.
+
+        Of two middle values, it takes the one nearer to 0.
+        """
         xp = get_namespace(values)
-        # Squashed values lie within 50 of zero, so one sort orders the values of every cell.
+        # The asinh of a value lies within 50 of 0, so one sort orders the values of every cell.
         ordered = values[xp.argsort(100.0 * self.cell + compute_asinh(values.astype(np.float64)))]
         low, high = (self._select_values(ordered, n // 2) for n in (self.counts - 1, self.counts))
         return xp.where(abs(low) < abs(high), low, high)
 
     def get_last_values(self, values: Float[AnyArray, " rows"]) -> CellFloats:
+        """Returns each cell's newest entry of `values`; 0 for an empty cell."""
         return self._select_values(values, self.counts - 1)
 
     def _select_values(
@@ -107,6 +120,8 @@ class Histories:
 
 @dataclasses.dataclass(frozen=True)
 class Queries:
+    """The points to forecast, each a variable of a sample at one time, in order of sample."""
+
     sample: Int[AnyArray, " queries"]
     variable: Int[AnyArray, " queries"]
     time: Float[AnyArray, " queries"]  # from the origin

@@ -38,8 +38,8 @@ def warn_of_missing_inputs(samples: WindowSet, task: Task, is_default_origin: bo
     for position, name in enumerate(task.known_future):
         _warn(
             samples,
-            _mark_missing_plans(samples, task, position),
-            f"have no row of {name!r} within the horizon, so no change or event is planned",
+            _mark_missing_known_future(samples, task, position),
+            f"have no row of {name!r} within the horizon, so no change or event is assumed",
         )
 
 
@@ -121,18 +121,18 @@ def _mark_ended_records(samples: WindowSet, task: Task) -> WindowMask:
     return has_ended[samples.windows["record"]]
 
 
-def _mark_missing_plans(samples: WindowSet, task: Task, position: int) -> WindowMask:
+def _mark_missing_known_future(samples: WindowSet, task: Task, position: int) -> WindowMask:
     """The windows whose rows of that known-future variable end before the origin.
 
     A gap between its rows is valid, unless no window at all has a row within its horizon.
     """
-    plans = samples.table.known_future_rows
+    known_future_rows = samples.table.known_future_rows
     windows = samples.windows
     series = samples.table.get_known_future_series(windows["record"], position)
-    start = plans.locate_rows(series, windows["origin"], windows["just_after"])
+    start = known_future_rows.locate_rows(series, windows["origin"], windows["just_after"])
     ends = compute_horizon_ends(build_window_calendar(samples), task)
-    is_empty = start == plans.locate_rows(series, ends)
-    return is_empty if is_empty.all() else start == plans.locate_rows(series, np.inf)
+    is_empty = start == known_future_rows.locate_rows(series, ends)
+    return is_empty if is_empty.all() else start == known_future_rows.locate_rows(series, np.inf)
 
 
 def _warn_of_later_notes(samples: WindowSet) -> None:

@@ -17,6 +17,7 @@ LOW_KNOT, MEDIAN_KNOT, HIGH_KNOT = map(KNOT_LEVELS.index, DEFAULT_LEVELS)
 
 
 def compute_logits(levels: Sequence[float] | np.ndarray) -> Float[np.ndarray, " levels"]:
+    """Returns log(p / (1 - p)) for each level p."""
     return np.asarray(np.log(np.divide(levels, np.subtract(1, levels))))
 
 
@@ -56,10 +57,14 @@ MEAN_WEIGHTS = interpolate_knots(np.eye(len(KNOT_LEVELS)), get_midpoint_levels(2
 
 
 def compute_mean(knots: Float[np.ndarray, "queries knots"]) -> Float[np.ndarray, " queries"]:
+    """Returns the mean of each quantile function. It is exact where all knots are equal."""
     median = knots[:, MEDIAN_KNOT]
     return np.asarray(median + (knots - median[:, None]) @ MEAN_WEIGHTS)
 
 
 def compute_pinball_loss(error: Any, levels: Sequence[float] | np.ndarray) -> Any:
-    """`error` is truth minus quantile, a NumPy or JAX array of shape (queries, levels)."""
+    """Returns each query's pinball loss, averaged over `levels`.
+
+    `error` is the truth minus the quantile, a NumPy or JAX array of shape (queries, levels).
+    """
     return ((np.array([levels], error.dtype) - (error < 0)) * error).mean(axis=1)

@@ -14,6 +14,7 @@ MAX_FORECASTS = 50_000_000
 
 
 def check_variable_count(variable_count: int) -> None:
+    """Raises `InputError` if there are more than `MAX_VARIABLES`."""
     if variable_count > MAX_VARIABLES:
         raise InputError(
             f"the table has {variable_count:,} variables, and the limit is {MAX_VARIABLES:,}, as "
@@ -22,7 +23,7 @@ def check_variable_count(variable_count: int) -> None:
 
 
 def check_window_count(window_count: int) -> None:
-    """`window_count` may be a lower bound."""
+    """Raises `InputError` if `window_count`, which may be a lower bound, exceeds `MAX_WINDOWS`."""
     if window_count > MAX_WINDOWS:
         raise InputError(
             f"there are at least {window_count:,} windows, and the limit is {MAX_WINDOWS:,}, as "
@@ -47,6 +48,7 @@ def check_unsorted_targets(record: RowIndices, time: RowFloats, stride: float) -
 
 
 def check_samples(samples: WindowSet) -> None:
+    """Raises `InputError` if there are too many variables, windows, or rows in one window."""
     check_variable_count(len(samples.table.variables))
     check_window_count(len(samples))
     rows = samples.count_rows("history") + samples.count_rows("queries")
@@ -59,6 +61,7 @@ def check_samples(samples: WindowSet) -> None:
 
 
 def check_forecasts(rows: int) -> None:
+    """Raises `InputError` if a result would have more than `MAX_FORECASTS` rows."""
     if rows > MAX_FORECASTS:
         raise InputError(
             f"there are {rows:,} forecasts, and the limit is {MAX_FORECASTS:,}, as the result is "

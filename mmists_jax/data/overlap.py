@@ -116,11 +116,11 @@ def match_last_times(
         instants = rows.select_rows(find_run_starts(rows.record, rows.time))
         keys = known_record[instants.record], instants.time
         start, stop = (known.observations.locate_rows(*keys, side) for side in (False, True))
-        index, owner = expand_ranges(start, stop)
-        owner = owner[selected[index]]
+        index, instant_index = expand_ranges(start, stop)
+        instant_index = instant_index[selected[index]]
         index = index[selected[index]]
         known_rows = vars(known.observations.select_rows(index)) | {
-            "record": instants.record[owner]
+            "record": instants.record[instant_index]
         }
         pairs = pd.DataFrame(vars(rows)).merge(
             pd.DataFrame(known_rows), on=["record", "time", "variable"]

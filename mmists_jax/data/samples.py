@@ -67,6 +67,17 @@ class WindowSet:
         history: Float[np.ndarray, " samples"] | float,
         horizon: Float[np.ndarray, " samples"] | float,
     ) -> "WindowSet":
+        """Returns a window for each entry of `record` and `origin`.
+
+        Args:
+            table: Holds the histories and the notes.
+            target_rows: The rows that become queries.
+            record: Each window's index in `table.ids`.
+            origin: The time at which each history ends and its horizon starts.
+            just_after: Whether a row at the origin belongs to the history, and not to the queries.
+            history: The length of time before the origin.
+            horizon: The length of time after the origin.
+        """
         windows = np.zeros(len(record), WINDOW)
         windows["record"] = record
         windows["origin"] = origin
@@ -83,14 +94,15 @@ class WindowSet:
 
     @staticmethod
     def build_empty(variables: tuple[str, ...]) -> "WindowSet":
+        """Returns a set with no windows, of a table with these `variables` and no rows."""
         rows = Observations(np.empty(0, int), np.empty(0), np.empty(0, int), np.empty(0))
         return WindowSet(Table((), variables, rows), rows, np.empty(0, WINDOW))
 
     def __len__(self) -> int:
         return len(self.windows)
 
-    def __getitem__(self, which: np.ndarray | slice) -> "WindowSet":
-        return dataclasses.replace(self, windows=chunks.take_rows(self.windows, which))
+    def __getitem__(self, selection: np.ndarray | slice) -> "WindowSet":
+        return dataclasses.replace(self, windows=chunks.take_rows(self.windows, selection))
 
     def count_rows(self, part: str) -> Int[np.ndarray, " samples"]:
         """The number of rows in each sample's "history", "notes" or "queries"."""
@@ -111,18 +123,22 @@ class WindowSet:
     def select_variable(self, variable: int) -> "WindowSet":
         """The same windows, with only that variable's queries."""
         rows = chunks.find_rows(
-            chunks.map_chunks(lambda own: own == variable, self.target_rows.variable)
+            chunks.map_chunks(
+                lambda row_variable: row_variable == variable, self.target_rows.variable
+            )
         )
         windows = chunks.copy_column(self.windows)
         windows["queries"] = np.searchsorted(rows, windows["queries"])
         return WindowSet(self.table, self.target_rows.select_rows(rows), windows)
 
     def count_observations(self) -> Int[np.ndarray, "samples variables"]:
+        """Returns the number of observations of each variable in each history."""
         rows, sample = expand_ranges(*self.windows["history"].T)
         shape = len(self), len(self.table.variables)
         return count_cells(sample * shape[1] + self.table.observations.variable[rows], shape)
 
     def gather_histories(self) -> Histories:
+        """Copies the histories' rows into memory, with times relative to their origins."""
         rows, sample = expand_ranges(*self.windows["history"].T)
         source = self.table.observations
         shape = (len(self), len(self.table.variables))
@@ -130,7 +146,7 @@ class WindowSet:
         return Histories.from_rows(shape, sample, source.variable[rows], time, source.value[rows])
 
     def get_first_target_times(self) -> Float[np.ndarray, " samples"]:
-        """Infinite for a window with no target."""
+        """Returns the time of each window's first target; infinite if it has none."""
         first = np.full(len(self), np.inf)
         has_target = self.count_rows("queries") > 0
         first[has_target] = self.target_rows.time[self.windows["queries"][has_target, 0]]
@@ -141,6 +157,7 @@ class WindowSet:
         return expand_ranges(*self.windows["queries"].T)[0]
 
     def gather_queries(self) -> Queries:
+        """Copies the queries' rows into memory, with times relative to their origins."""
         rows, sample = expand_ranges(*self.windows["queries"].T)
         time = self.target_rows.time[rows] - self.windows["origin"][sample]
         variable = self.target_rows.variable[rows]
@@ -149,7 +166,10 @@ class WindowSet:
         return Queries(sample, variable, time, self.target_rows.value[rows], unit)
 
     def gather_prior_forecasts(self, with_hidden: bool = False) -> PriorForecasts:
-        """The hidden states are large, so by default they have no columns."""
+        """Returns the attached prior's forecasts, in the order of the queries.
+
+        The hidden states are large, so they have no columns unless `with_hidden`.
+        """
         assert self.prior is not None
         prior = self.prior if with_hidden else self.prior._replace(hidden=self.prior.hidden[:, :0])
         start = self.windows["prior_row"]

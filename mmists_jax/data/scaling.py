@@ -30,6 +30,8 @@ MAX_FIT_ROW_COUNT = 300_000
 
 
 class Scaling(pydantic.BaseModel, frozen=True):
+    """Each variable's statistics, in the data's units. Standard units are defined by them."""
+
     mean: Vector
     center: Vector  # the mean without outliers
     spread: Vector  # their standard deviation; 0 for a constant or unseen variable
@@ -38,6 +40,7 @@ class Scaling(pydantic.BaseModel, frozen=True):
 
     @staticmethod
     def fit(rows: Observations, variables: int) -> "Scaling":
+        """Computes the statistics of `variables` variables from the training `rows`."""
         columns = np.array(list(map(_compute_statistics, split_by_variable(rows, variables)))).T
         return Scaling(**dict(zip(Scaling.model_fields, columns, strict=True)))
 
@@ -51,6 +54,7 @@ class Scaling(pydantic.BaseModel, frozen=True):
 
     @property
     def scale(self) -> Float[np.ndarray, " variables"]:
+        """The size of a standard unit: `spread`, or 1 where that is 0."""
         return np.where(self.spread > 0, self.spread, 1.0)
 
     def list_unscaled(self, variables: tuple[str, ...]) -> tuple[str, ...]:
@@ -60,11 +64,13 @@ class Scaling(pydantic.BaseModel, frozen=True):
     def standardise_values(
         self, value: Float[AnyArray, "*shape"], variable: Int[AnyArray, "*#shape"]
     ) -> Float[AnyArray, "*shape"]:
+        """Converts each `value` of its `variable` from the data's units to standard units."""
         center, scale = (take_entries(x, variable) for x in (self.center, self.scale))
         return ((value - center) / scale).clip(-1e12, 1e12)  # so that squares are finite in float32
 
 
 def split_by_variable(rows: Observations, variable_count: int) -> list[Observations]:
+    """Returns the rows of each variable, still sorted by record and time."""
     columns = rows.record, rows.time, rows.variable, rows.value
     grouped, offsets = group_rows(rows.variable, variable_count, columns)
     return [

@@ -30,12 +30,14 @@ class SeriesScales(NamedTuple):
 
     @staticmethod
     def build_identity(history: Histories) -> "SeriesScales":
+        """Returns center 0 and scale 1 for each cell, so that series' units are standard units."""
         xp = get_namespace(history.counts)
         return SeriesScales(xp.zeros(history.counts.shape), xp.ones(history.counts.shape))
 
     def to_series_units(
         self, standard_value: Float[AnyArray, "*shape"], cell: Int[AnyArray, "*#shape"]
     ) -> Float[AnyArray, "*shape"]:
+        """Converts each value from standard units to the units of its `cell`."""
         value = (standard_value - self.center.ravel()[cell]) / self.scale.ravel()[cell]
         return value.clip(-1e12, 1e12)
 
@@ -55,6 +57,7 @@ class SeriesScaling(pydantic.BaseModel, frozen=True):
 
     @staticmethod
     def fit(train: WindowSet, scaling: Scaling) -> "SeriesScaling":
+        """Fits each variable's power law to a subsample of the `train` windows."""
         samples = train.select_subsample(MAX_FIT_ROW_COUNT)
         history = samples.gather_histories()
         queries = samples.gather_queries()
@@ -76,7 +79,10 @@ class SeriesScaling(pydantic.BaseModel, frozen=True):
         return SeriesScaling(**dict(zip(SeriesScaling.model_fields, columns, strict=True)))
 
     def compute_scales(self, history: Histories, scaling: Scaling) -> SeriesScales:
-        """An empty history gets the table's center, and its standard deviation as the deviation."""
+        """Returns each history's median, and a blend of its observed and expected deviations.
+
+        An empty history gets the table's center, and its standard deviation as the deviation.
+        """
         median, deviations = _compute_medians_and_deviations(history, scaling)
         magnitude = _compute_magnitudes(history, scaling)
         xp = get_namespace(magnitude)

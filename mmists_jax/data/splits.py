@@ -23,6 +23,7 @@ SplitStarts = Float[np.ndarray, "records starts"]  # a backtest has more than tw
 
 
 def assign_record_splits(split: Int[np.ndarray, " records"]) -> SplitStarts:
+    """Returns the starts that put all of each record in its `split`, an index in `SPLITS`."""
     return np.where(split[:, None] > np.arange(2), -np.inf, np.inf)
 
 
@@ -61,19 +62,24 @@ def hash_names(names: Sequence[str]) -> Float[np.ndarray, " names"]:
 def compute_time_quantiles(
     times: RowFloats, levels: Float[np.ndarray, "*levels"]
 ) -> Float[np.ndarray, "*levels"]:
+    """Returns the quantiles of `times` at `levels`. Each is one of `times`."""
     return np.quantile(chunks.copy_column(times), levels, method="higher", overwrite_input=True)
 
 
 def compute_default_cutoffs(times: RowFloats) -> tuple[float, float]:
+    """Returns the starts of validation and test that divide `times` 6:2:2."""
     val, test = compute_time_quantiles(times, np.array(CUMULATIVE_FRACTIONS))
     return float(val), float(test)
 
 
 def get_split_bounds(starts: SplitStarts) -> Float[np.ndarray, "records bounds"]:
+    """Returns `starts` between -inf and inf, so that split i spans columns i and i + 1."""
     return np.pad(starts, [(0, 0), (1, 1)], constant_values=(-np.inf, np.inf))
 
 
 def get_row_splits(starts: SplitStarts, record: RowIndices, time: RowFloats) -> RowIndices:
+    """Returns each row's split: the number of its record's starts at or before its time."""
+
     def count_starts(record: np.ndarray, time: np.ndarray) -> np.ndarray:
         return sum((time >= start[record] for start in starts.T), np.zeros(len(time), np.int8))
 
@@ -88,6 +94,7 @@ def mark_rows_before(starts: SplitStarts, rows: Events, split: int) -> RowMask:
 
 
 def compute_split_starts(table: Table, cutoffs: tuple[float, float] | None) -> SplitStarts:
+    """Returns the starts from the table's split column, or else `cutoffs`, or else ids' hashes."""
     if table.split_starts is not None:
         starts = table.split_starts
     elif cutoffs is not None:

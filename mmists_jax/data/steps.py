@@ -81,7 +81,7 @@ class StepGrid:
 
     @functools.cached_property
     def _resolution(self) -> int:
-        """In ticks."""
+        """The greatest common divisor of the times since each record's first, in ticks."""
         divisor = 0
         for rows in self.table.observations.iterate_chunks():
             ticks = np.round((rows.time - self.first[rows.record]) * self._ticks_per_unit)

@@ -44,7 +44,7 @@ class Events:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        """The result is not sorted."""
+        """Joins the rows of `parts`. The result is not sorted."""
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
 
@@ -183,8 +183,8 @@ class Table:
     def known_future_rows(self) -> Observations:
         """Rows of known-future variables. A row's `record` is from `get_known_future_series`."""
         position = np.full(len(self.variables), -1)
-        planned = get_variable_indices(self.known_future, self.variables)
-        position[planned] = np.arange(len(planned))
+        known_future_indices = get_variable_indices(self.known_future, self.variables)
+        position[known_future_indices] = np.arange(len(known_future_indices))
         rows = self.observations.select_variables(position >= 0)
         series = chunks.map_chunks(
             lambda record, variable: self.get_known_future_series(record, position[variable]),

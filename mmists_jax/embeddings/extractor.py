@@ -11,6 +11,8 @@ from mmists_jax.embeddings.store import Texts, TokenStore
 
 @runtime_checkable
 class Extractor(Protocol):
+    """Runs the MLLM for one spec. `embed.extraction.TokenExtractor` implements it."""
+
     def extract_tokens(self, inputs: WindowSet | Texts, directory: Path) -> TokenStore:
         """Completes the store in `directory`. A complete one needs no torch."""
 
@@ -19,4 +21,8 @@ class Extractor(Protocol):
 
 
 def load_extractor(spec: Spec, backbone_directory: str | None = None) -> Extractor:
+    """Returns the extractor for `spec`. It loads the backbone only when it first needs it.
+
+    `backbone_directory` is a local copy to use in place of the backbone that `spec` names.
+    """
     return pkgutil.resolve_name("embed.extraction:TokenExtractor")(spec, backbone_directory)

@@ -17,6 +17,7 @@ Pixels = UInt8[np.ndarray, "side side 3"]
 
 
 def draw_image(kind: ImageKind, history: Histories, task: Task, size: int) -> Pixels:
+    """Draws one sample's `history` on a square whose side is a multiple of `size` pixels."""
     variables = history.counts.size
     side = compute_canvas_side(variables, size)
     if kind == "line":
@@ -43,29 +44,29 @@ def draw_irregularity_image(history: Histories, scaling: Scaling) -> Channels:
 
 def draw_heatmap(history: Histories, task: Task, columns: int) -> Channels:
     """Each slice of time has its mean value, from blue to red, and is black if it has none."""
-    where = history.variable, _compute_time_slices(history, task, columns)
+    cell = history.variable, _compute_time_slices(history, task, columns)
     high, count = np.zeros((2, history.counts.size, columns))
-    np.add.at(high, where, _compute_levels(history, task.scaling))
-    np.add.at(count, where, 1)
+    np.add.at(high, cell, _compute_levels(history, task.scaling))
+    np.add.at(count, cell, 1)
     return np.stack([high, np.zeros_like(high), count - high]) / count.clip(min=1)
 
 
 def draw_line_plot(history: Histories, task: Task, side: int) -> Pixels:
     """A square grid of panels, one for each variable, with a pixel between them."""
-    across = math.ceil(math.sqrt(history.counts.size))
-    pitch = side // across
+    panels_per_side = math.ceil(math.sqrt(history.counts.size))
+    pitch = side // panels_per_side
     inner = max(1, pitch - 1)
-    row, column = np.divmod(history.variable, across)
+    row, column = np.divmod(history.variable, panels_per_side)
     x = column * pitch + _compute_time_slices(history, task, inner)
     y = row * pitch + _compute_slices(1 - _compute_levels(history, task.scaling), inner)
 
     from PIL import Image, ImageDraw  # imported lazily, as only this kind of image needs it
 
     canvas = Image.new("RGB", (side, side), "white")
-    pen = ImageDraw.Draw(canvas)
+    drawing = ImageDraw.Draw(canvas)
     for points in np.split(np.column_stack([x, y]), history.offsets[1:-1]):
         if len(points) > 1:
-            pen.line(points.ravel().tolist(), "blue")
+            drawing.line(points.ravel().tolist(), "blue")
     pixels = np.array(canvas)
     pixels[y, x] = 255, 0, 0
     return pixels

@@ -40,6 +40,7 @@ def build_fixed_text(description: str, task: Task, config: EmbedConfig) -> str:
 
 
 def format_note_lines(notes: list[tuple[float, str]], task: Task) -> list[str]:
+    """Returns a line such as "3h ago: text" for each pair of an age and a text."""
     return [
         f"\n{format_duration(age, task.seconds_per_unit, 2)} ago: {' '.join(text.split())}"
         for age, text in notes

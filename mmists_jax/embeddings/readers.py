@@ -43,6 +43,7 @@ class StoredTokens:
     def open_tokens(
         self, samples: WindowSet
     ) -> AbstractContextManager[tuple[WindowSet, TokenStore]]:
+        """Yields `samples` unchanged, and the store."""
         return nullcontext((samples, self.store))
 
 
@@ -54,6 +55,7 @@ class StoredNotes:
     texts: Texts
 
     def read_vectors(self, texts: Texts) -> Float[np.ndarray, "notes width"]:
+        """Returns the stored vector of each of `texts`, which must all be in the store."""
         return self.store.read_first_tokens(np.searchsorted(self.texts, texts))
 
 
@@ -65,6 +67,7 @@ class ExtractedTokens:
 
     @contextmanager
     def open_tokens(self, samples: WindowSet) -> Iterator[tuple[WindowSet, TokenStore]]:
+        """Yields `samples`, reindexed, and a temporary store of their tokens."""
         indexed = dataclasses.replace(samples, windows=samples.windows.copy())
         indexed.windows["index"] = np.arange(len(samples))
         with _extract_temporary_store(self.extractor, indexed) as store:
@@ -78,6 +81,7 @@ class ExtractedNotes:
     extractor: Extractor
 
     def read_vectors(self, texts: Texts) -> Float[np.ndarray, "notes width"]:
+        """Embeds each distinct text once, and returns the vectors in the order of `texts`."""
         distinct = np.unique(texts)
         with _extract_temporary_store(self.extractor, distinct) as store:
             return StoredNotes(store, distinct).read_vectors(texts)
@@ -92,6 +96,7 @@ class MllmReaders:
 
     @property
     def is_used(self) -> bool:
+        """Whether the model reads anything from the MLLM."""
         return self.tokens is not None or self.notes is not None
 
 

@@ -54,19 +54,22 @@ class EmbeddingSpec:
 
     @property
     def fixed_text(self) -> str:
+        """The text that starts every window's prompt."""
         return prompt.build_fixed_text(self.description, self.task, self.config)
 
     @property
     def image_side(self) -> int:
-        """In pixels; 0 where there is no image."""
+        """The image's side in pixels; 0 where there is no image."""
         if self.config.image is None:
             return 0
         return image.compute_canvas_side(len(self.task.variables), self.config.image_size)
 
     def select_inputs(self, samples: WindowSet) -> WindowSet:
+        """Returns what the store has an entry for: every window."""
         return samples
 
     def build_sample_input(self, samples: WindowSet, index: int) -> SampleInput:
+        """Returns the image, notes and statistics of the window at `index`."""
         config = self.config
         task = self.task
         history = samples[index : index + 1].gather_histories()
@@ -78,6 +81,7 @@ class EmbeddingSpec:
         return SampleInput(pixels, prompt.format_note_lines(notes, task), note_ages, statistics)
 
     def compute_fingerprint(self, samples: WindowSet) -> str:
+        """Returns a hash of the backbone, settings and data that determine the tokens."""
         fields = dataclasses.asdict(self.config).items()
         settings = dict(field for field in fields if field not in LATER_SETTINGS.items())
         settings = {name: settings[name] for name in settings if name not in NOTE_SETTINGS}
@@ -89,6 +93,7 @@ class EmbeddingSpec:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def get_store_directory(self, samples: WindowSet, root: Path | None) -> Path:
+        """Returns the directory of the windows' store, in `root` or else in the cache."""
         return _get_store_directory(self.compute_fingerprint(samples), root)
 
 
@@ -104,12 +109,15 @@ class NoteSpec:
     image_side: ClassVar[int] = 0
 
     def select_inputs(self, samples: WindowSet) -> Texts:
+        """Returns what the store has an entry for: the table's distinct notes, sorted."""
         return np.unique(samples.table.notes.text)
 
     def build_sample_input(self, texts: Texts, index: int) -> str:
+        """Returns the note at `index`."""
         return str(texts[index])
 
     def compute_fingerprint(self, texts: Texts) -> str:
+        """Returns a hash of the backbone, settings and texts that determine the vectors."""
         config = self.config
         backbone = _identify_backbone(self.config, self.release)
         settings = (
@@ -122,6 +130,7 @@ class NoteSpec:
         return hashlib.sha256(json.dumps(["notes", settings, texts.tolist()]).encode()).hexdigest()
 
     def get_store_directory(self, texts: Texts, root: Path | None) -> Path:
+        """Returns the directory of the notes' store, in `root` or else in the cache."""
         return _get_store_directory(self.compute_fingerprint(texts), root)
 
 

@@ -27,6 +27,8 @@ Texts = Shaped[np.ndarray, " notes"]
 
 
 class Manifest(pydantic.BaseModel, frozen=True):
+    """The fields of a store's `manifest.json`."""
+
     format_version: int = FORMAT_VERSION
     fingerprint: str
     backbone: str
@@ -47,11 +49,18 @@ class UnusableStoreError(InputError):
     """A missing, unfinished or corrupt store, which extraction can create or repair."""
 
     def add_extract_command(self, arguments: list[str], hint: str = "") -> InputError:
+        """Returns this error, followed by `hint` and the extract command with `arguments`."""
         command = shlex.join(["python", "-m", "embed.extract", *arguments])
         return InputError(f"{self.command_message}{hint}; run: {command}")
 
 
 class TokenStore:
+    """A directory of hidden states, in which `store[index]` gives one sample's `States`.
+
+    A sample is a window or a note. Samples are written in any order, each with a checksum, so an
+    interrupted extraction can resume.
+    """
+
     def __init__(self, directory: Path) -> None:
         """Opens a store, finished or not."""
         self.directory = directory
@@ -131,6 +140,7 @@ class TokenStore:
         return States(hidden.astype(np.float32), age)
 
     def get_lengths(self, indices: Int[np.ndarray, " samples"]) -> Int[np.ndarray, " samples"]:
+        """Returns the token count of each sample at `indices`, including the shared tokens."""
         return np.diff(self.get_row_ranges(indices))[:, 0] + len(self._shared)
 
     def get_row_ranges(self, indices: Int[np.ndarray, " samples"]) -> Int[np.ndarray, "samples 2"]:
@@ -152,6 +162,7 @@ class TokenStore:
         return indices
 
     def write_sample(self, index: int, states: States) -> None:
+        """Writes a sample's tokens and then its checksum. The caller must hold the store's lock."""
         # Plain writes: a full disk is an error here, where through a memmap it is a crash.
         content = _pack_states(states)
         checksum = np.array(_compute_checksum(content), CHECKSUM).tobytes()
@@ -165,6 +176,7 @@ class TokenStore:
                 file.write(data)
 
     def count_unwritten_samples(self) -> int:
+        """Counts the samples that had no checksum when the store was opened."""
         return len(self) - int(np.count_nonzero(self._checksums))
 
     def find_missing_samples(
@@ -185,15 +197,15 @@ class TokenStore:
         return self._get_mapped_rows(stop - start)[start:stop]
 
     def _get_mapped_rows(self, read_count: int) -> Shaped[np.ndarray, " tokens"]:
-        self._touched += read_count * self._tokens.itemsize
+        self._read_byte_count += read_count * self._tokens.itemsize
         # Mapped pages count as the process's memory until the file is unmapped.
-        if self._touched > REMAP_BYTES:
+        if self._read_byte_count > REMAP_BYTES:
             self._map_tokens()
         return self._tokens
 
     def _map_tokens(self) -> None:
         self._tokens = self._map_file("tokens", _build_row_dtype(self.manifest.width))
-        self._touched = 0
+        self._read_byte_count = 0
 
     def _read_index(self) -> None:
         offsets = (self.directory / "offsets.bin").read_bytes()
@@ -223,6 +235,7 @@ class ShuffledStore(TokenStore):
 
 
 def compute_store_size(lengths: Int[np.ndarray, " samples"], width: int) -> int:
+    """Returns the size in bytes of the tokens of samples with these `lengths`."""
     return int(lengths.sum()) * _build_row_dtype(width).itemsize
 
 

@@ -9,6 +9,8 @@ from mmists_jax.embeddings.store import TokenStore
 
 
 class TokenScaling(pydantic.BaseModel, frozen=True):
+    """The mean and standard deviation of each dimension of the MLLM's hidden states."""
+
     mean: Vector
     scale: Vector
 

@@ -1,4 +1,4 @@
-"""The simple forecasts that every score stands beside."""
+"""Simple forecasts, whose scores are reported beside the model's."""
 
 from typing import Any
 
@@ -21,13 +21,14 @@ SMOOTHING_GAP_COUNTS = 2.0 ** np.arange(-2, 8)
 
 
 class BaselineParameters(pydantic.BaseModel, frozen=True):
-    """For each variable, in the task's unit of time."""
+    """Each variable's smoothing time constant and seasonal period, in the task's unit of time."""
 
     time_constant: tuple[float, ...]
     period: tuple[float, ...]  # empty without a calendar
 
     @staticmethod
     def fit(validation: WindowSet, task: Task) -> "BaselineParameters":
+        """Chooses, for each variable, the candidates with the lowest MSE on `validation`."""
         samples = validation.select_subsample(MAX_FIT_ROW_COUNT)
         queries = samples.gather_queries()
         variable_count = len(task.variables)
@@ -53,7 +54,10 @@ class BaselineParameters(pydantic.BaseModel, frozen=True):
 def score_baselines(
     samples: WindowSet, task: Task, parameters: BaselineParameters | None = None
 ) -> dict[str, dict[str, Any]]:
-    """A baseline with nothing to go on gives the last value, or else the train mean."""
+    """Returns the errors of each baseline by name. Smoothing and seasons need `parameters`.
+
+    Where a baseline has no forecast, it uses the last value, or else the train mean.
+    """
     queries = gather_all_queries(samples)
     parts = split_by_queries(samples)
     last, mean = chunks.concatenate_chunks(map(compute_naive_forecasts, parts)).T

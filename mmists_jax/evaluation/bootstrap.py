@@ -14,6 +14,8 @@ MIN_RECORD_COUNT = 20
 
 
 class Difference(NamedTuple):
+    """A difference between two scores, and its interval at `CONFIDENCE_LEVEL`."""
+
     estimate: float
     low: float | None  # None for a single record, which no resample can vary
     high: float | None
@@ -21,8 +23,11 @@ class Difference(NamedTuple):
 
 
 def list_interval_warnings(records: int) -> list[str]:
-    few = 1 < records < MIN_RECORD_COUNT
-    return [f"With only {records} records, the interval is likely too narrow."] if few else []
+    """Returns a warning if an interval is based on too few `records`, and otherwise none."""
+    is_too_few = 1 < records < MIN_RECORD_COUNT
+    return (
+        [f"With only {records} records, the interval is likely too narrow."] if is_too_few else []
+    )
 
 
 def estimate_paired_difference(

@@ -30,7 +30,7 @@ def list_score_warnings(result: dict[str, Any], split: str) -> list[str]:
         found.append(
             f"The largest {LARGEST_ERROR_FRACTION:.0%} of the errors make "
             f"{result['largest_errors_fraction']:.0%} of the MSE on the {split} data, so a few "
-            "values decide it. MAE and pinball loss depend on them less."
+            "values dominate it. MAE and pinball loss depend on them less."
         )
     if unscored := result.get("unscored_variables"):
         found.append(

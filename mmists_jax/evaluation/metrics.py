@@ -38,6 +38,7 @@ class ErrorSums(NamedTuple):
 def to_score_units(
     error: Float[np.ndarray, " queries"], queries: Queries, task: Task
 ) -> Float[np.ndarray, " queries"]:
+    """Divides each `error` by its query's score unit if it has one, or else by its variable's."""
     if queries.score_unit is not None:
         return chunks.map_chunks(np.divide, error, queries.score_unit)
     return chunks.map_chunks(
@@ -46,18 +47,19 @@ def to_score_units(
 
 
 def count_targets(queries: Queries) -> Int[np.ndarray, " variables"]:
-    """Up to the last variable that has any."""
+    """Returns each variable's query count, up to the last variable that has a query."""
     return chunks.count_codes(queries.variable, queries.variable.max(initial=-1) + 1)
 
 
 def select_scored_variables(variables: Iterable[int], task: Task) -> list[int]:
-    """Those that count in a headline score: the ones with a scale, or all if none has one."""
+    """Returns the `variables` in an overall score: those with a scale, or all if none has one."""
     present = list(variables)
     unscored = set(task.unscored_variables)
     return [index for index in present if task.variables[index] not in unscored] or present
 
 
 def find_scored_queries(queries: Queries, task: Task) -> Bool[np.ndarray, " queries"]:
+    """Returns whether each query's variable counts in the overall scores."""
     counts = count_targets(queries)
     scored = select_scored_variables(np.flatnonzero(counts).tolist(), task)
     return chunks.take_rows(np.isin(np.arange(len(counts)), scored), queries.variable)
@@ -96,8 +98,8 @@ def get_group_keys(samples: WindowSet) -> Shaped[np.ndarray, " samples"]:
 
 def assign_clusters(samples: WindowSet, task: Task) -> Int[np.ndarray, " samples"]:
     """The units that an interval resamples: ids, or where those are few, periods of time."""
-    owners, cluster = np.unique(get_group_keys(samples), return_inverse=True)
-    if len(owners) >= MIN_RECORD_COUNT or not len(owners):
+    group_keys, cluster = np.unique(get_group_keys(samples), return_inverse=True)
+    if len(group_keys) >= MIN_RECORD_COUNT or not len(group_keys):
         return cluster
     period = samples.windows["origin"] // (2 * task.horizon)
     keys = [period] if task.cutoffs is not None else [period, cluster]
@@ -124,7 +126,10 @@ def compute_error_sums(
     task: Task,
     cluster: Int[np.ndarray, " samples"] | None = None,
 ) -> ErrorSums:
-    """`cluster` defaults to each window's record or group."""
+    """Sums the errors of `point` by cluster and variable.
+
+    `cluster` defaults to each window's record or group.
+    """
     error = to_score_units(point - queries.value, queries, task)
     if cluster is None:
         cluster = np.unique(get_group_keys(samples), return_inverse=True)[1]
@@ -168,6 +173,7 @@ def compute_validation_pinball(forecasts: Forecasts, task: Task) -> float:
 
 
 def score_forecasts(forecasts: Forecasts, task: Task) -> dict[str, Any]:
+    """Returns the errors, coverage and quantile losses, overall and under "per_variable"."""
     queries = forecasts.queries
     quantiles = map_forecasts(lambda part: tuple(part.compute_quantiles().T), forecasts)
     columns = dict(zip(map(format_quantile_column, DEFAULT_LEVELS), quantiles, strict=True))
@@ -188,7 +194,10 @@ def _compute_crps(forecasts: Forecasts) -> Float[np.ndarray, " queries"]:
 def score_columns(
     columns: Mapping[str, Float[np.ndarray, " queries"]], queries: Queries, task: Task
 ) -> dict[str, Any]:
-    """Coverage needs the outer two of the quantiles' columns, and the pinball loss all three."""
+    """Scores forecasts that are given as the columns of `predict`.
+
+    Coverage needs the outer two of the default quantiles, and the pinball loss all three.
+    """
     result = compute_error_metrics(columns["forecast"], queries, task)
     counts = count_targets(queries)
     for index in np.flatnonzero(counts):
@@ -209,6 +218,7 @@ def _compute_default_pinball(value: np.ndarray, *quantiles: np.ndarray) -> np.nd
 def compute_quantile_loss(
     forecasts: Forecasts, levels: Sequence[float] | np.ndarray
 ) -> Float[np.ndarray, " queries"]:
+    """Returns each query's pinball loss in the data's units, averaged over `levels`."""
     error = forecasts.queries.value[:, None] - forecasts.compute_quantiles(levels)
     return compute_pinball_loss(error, levels)
 
@@ -242,7 +252,10 @@ def _add_coverage(
 
 
 def add_skill(result: dict[str, Any], naive: dict[str, dict[str, Any]], task: Task) -> None:
-    """The MSE over that of the last value or the history's mean; None where either is exact."""
+    """Adds "skill" to `result`: its MSE over the lower of the last value's and the mean's.
+
+    The skill is None where either baseline is exact.
+    """
     ratios = {}
     baselines = (naive["last_value"], naive["history_mean"])
     for name, variable_scores in result["per_variable"].items():

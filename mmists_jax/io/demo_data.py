@@ -38,13 +38,13 @@ def generate_vitals(patients: int, seed: int = 0) -> tuple[pd.DataFrame, pd.Data
     for patient in range(patients):
         name = f"generated-{patient:04d}"
         admitted = random.uniform(0, 24 * 28)
-        noted = np.arange(4, HOURS - 8, 14) + random.uniform(0, 8, 3)
-        kinds = random.integers(-1, 2, len(noted))
-        for at, kind in zip(noted, kinds, strict=True):
+        note_hours = np.arange(4, HOURS - 8, 14) + random.uniform(0, 8, 3)
+        kinds = random.integers(-1, 2, len(note_hours))
+        for at, kind in zip(note_hours, kinds, strict=True):
             notes.append((name, admitted + at, random.choice(_NOTES[kind])))
         for variable, (level, spread, noise, gap, effect) in _VITALS.items():
             hours = np.sort(random.uniform(0, HOURS, 1 + random.poisson(HOURS / gap)))
-            episodes = np.exp(-(((hours[:, None] - noted[None] - 8) / 3) ** 2)) @ kinds
+            episodes = np.exp(-(((hours[:, None] - note_hours[None] - 8) / 3) ** 2)) @ kinds
             daily = 0.5 * np.sin(2 * np.pi * (admitted + hours - 10) / 24)
             values = level + spread * (random.normal() + daily) + effect * episodes
             values += random.normal(0, noise, len(hours))

@@ -32,7 +32,7 @@ class InputTables:
     def fill_defaults(self, config: DataConfig) -> "InputTables":
         """Replaces each table that is None with its path in `config`."""
         pairs = zip(self.sources, config.list_paths(), strict=True)
-        table, notes, statics = (path if given is None else given for given, path in pairs)
+        table, notes, statics = (path if source is None else source for source, path in pairs)
         return InputTables(table, notes, statics, self.uses_notes)
 
     @property
@@ -49,15 +49,18 @@ class InputTables:
     @property
     def is_empty(self) -> bool:
         """Whether no table was given."""
-        return all(given is None for given in self.sources)
+        return all(source is None for source in self.sources)
 
 
-def read_source(config: DataConfig, given: InputTables, task: Task | None = None) -> Table:
-    """With a `task`, the table must agree with that run, whose variables come first."""
-    given = given.fill_defaults(config)
-    source = given.table
-    static_table = given.static_table
-    notes, config = given.resolve_notes(config)
+def read_source(config: DataConfig, tables: InputTables, task: Task | None = None) -> Table:
+    """Reads the benchmark or the `tables` that `config` describes, with their notes.
+
+    With a `task`, the table must agree with that run, whose variables come first.
+    """
+    tables = tables.fill_defaults(config)
+    source = tables.table
+    static_table = tables.static_table
+    notes, config = tables.resolve_notes(config)
     if task is None:
         check_source_options(config, source)
     if config.benchmark:
@@ -65,9 +68,9 @@ def read_source(config: DataConfig, given: InputTables, task: Task | None = None
             raise InputError(f"{config.benchmark} is read from its published files alone")
         rows = read_benchmark(config.benchmark, parse_path(source) if is_path(source) else None)
         rows = dataclasses.replace(rows, known_future=config.known_future)
-        return (rows if task is None else rows.reindex_variables(task.variables)).limit_records(
-            config.limit
-        )
+        if task is not None:
+            rows = rows.reindex_variables(task.variables)
+        return rows.limit_records(config.limit)
     if source is None:
         raise InputError(
             "this model was fitted to a DataFrame, so it needs a table to score (--data)"
@@ -80,13 +83,13 @@ def read_source(config: DataConfig, given: InputTables, task: Task | None = None
     return rows.select_records(~np.isnan(rows.get_time_range()[0])).limit_records(config.limit)
 
 
-def read_histories(config: DataConfig, given: InputTables, task: Task | None) -> Table:
+def read_histories(config: DataConfig, tables: InputTables, task: Task | None) -> Table:
     """A user's table to forecast from, with repeated rows treated as the run's source did."""
-    source = given.table
-    static_table = given.fill_defaults(config).static_table
+    source = tables.table
+    static_table = tables.fill_defaults(config).static_table
     if source is None:
         raise InputError("forecasts need a table of histories")
-    notes, config = given.resolve_notes(config)
+    notes, config = tables.resolve_notes(config)
     if task is None:
         check_source_options(config, source)
         return read_table(source, None, config, False, static_table).limit_records(config.limit)

@@ -75,7 +75,9 @@ def _build_tables(dataset: Dataset, samples: WindowSet) -> dict[str, Iterator[pd
     if len(samples.table.notes):
         tables["notes"] = (_build_note_table(chunk, task) for chunk in samples.iterate_chunks())
     if task.known_future:
-        tables["plans"] = (_build_plan_table(chunk, task) for chunk in samples.iterate_chunks())
+        tables["plans"] = (
+            _build_known_future_table(chunk, task) for chunk in samples.iterate_chunks()
+        )
     if samples.table.statics:
         tables["statics"] = iter([_build_static_table(samples)])
     return tables
@@ -96,18 +98,23 @@ def _build_history_table(samples: WindowSet, task: Task) -> pd.DataFrame:
     return table.assign(variable=variable, value=history.value)
 
 
-def _build_plan_table(samples: WindowSet, task: Task) -> pd.DataFrame:
+def _build_known_future_table(samples: WindowSet, task: Task) -> pd.DataFrame:
     windows = samples.windows
     observations = samples.table.observations
     end = compute_horizon_ends(build_window_calendar(samples), task)
     stop = observations.locate_rows(windows["record"], end, True)
     rows, sample = expand_ranges(windows["history"][:, 1], stop)
-    planned = get_variable_indices(task.known_future, task.variables)
-    is_planned = np.isin(observations.variable[rows], planned)
-    plans = observations.select_rows(rows[is_planned])
-    sample = sample[is_planned]
-    table = _build_timed_rows(samples, task, sample, plans.time - windows["origin"][sample])
-    return table.assign(variable=_look_up_names(task.variables, plans.variable), value=plans.value)
+    known_future_indices = get_variable_indices(task.known_future, task.variables)
+    is_known_future = np.isin(observations.variable[rows], known_future_indices)
+    known_future_rows = observations.select_rows(rows[is_known_future])
+    sample = sample[is_known_future]
+    table = _build_timed_rows(
+        samples, task, sample, known_future_rows.time - windows["origin"][sample]
+    )
+    return table.assign(
+        variable=_look_up_names(task.variables, known_future_rows.variable),
+        value=known_future_rows.value,
+    )
 
 
 def build_query_table(dataset: Dataset, samples: WindowSet) -> pd.DataFrame:

@@ -40,6 +40,7 @@ class Linear(nnx.Module):
         self.dtype = factory.dtype
 
     def __call__(self, x: Float[Tensor, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        """Returns `x @ kernel + bias`, in float32."""
         return apply_affine(x, self.kernel[...], self.bias[...], self.dtype)
 
 
@@ -59,9 +60,8 @@ def compute_einsum(spec: str, a: Tensor, b: Tensor, dtype: Any) -> Array:
     """Multiplies in `dtype`, and returns float32."""
     # Unless told otherwise, accelerators round the factors of a float32 product.
     precision = "highest" if dtype == jnp.float32 else None
-    return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), precision=precision).astype(
-        jnp.float32
-    )
+    product = jnp.einsum(spec, a.astype(dtype), b.astype(dtype), precision=precision)
+    return product.astype(jnp.float32)
 
 
 def normalise_rms(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
@@ -70,7 +70,10 @@ def normalise_rms(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width
 
 
 def compute_asinh(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Equals `jnp.arcsinh` for |x| < 1e6, from operations that XLA vectorises on a CPU."""
+    """Returns asinh(x), from operations that XLA vectorises on a CPU.
+
+    Unlike `data.histories.compute_asinh`, it saturates at |x| = 1e6, so it cannot overflow.
+    """
     x = x.clip(-1e6, 1e6)
     return jnp.sign(x) * jnp.log(abs(x) + jnp.sqrt(x * x + 1))
 
@@ -85,11 +88,12 @@ class MLP(nnx.Module):
         self.output = factory.create_linear(hidden, outputs, gain)
 
     def __call__(self, x: Float[Tensor, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        """Applies both layers to the last axis of `x`."""
         return self.output(jax.nn.relu(self.hidden(x)))
 
 
 class Attention(nnx.Module):
-    """Multi-head attention from `x` to `memory`. Returns the output and the weights."""
+    """Multi-head attention. `gain` is that of the output layer."""
 
     def __init__(self, factory: LayerFactory, gain: float = 0.5) -> None:
         self.query = factory.create_linear(factory.width)
@@ -108,6 +112,10 @@ class Attention(nnx.Module):
         memory: Float[Array, "*batch keys width"],
         mask: Bool[Tensor, " keys"] | None = None,
     ) -> tuple[Float[Array, "*batch queries width"], Float[Array, "*batch heads queries keys"]]:
+        """Attends from `x` to the keys of `memory` that `mask` marks, or by default to all.
+
+        Returns the output and each head's attention weights.
+        """
         keys = apply_affine(memory, self.key_kernel[...], None, self.dtype)
         q, k, v = (
             part.reshape(*part.shape[:-1], self.heads, -1)
@@ -129,6 +137,7 @@ class TransformerLayer(nnx.Module):
         self.feed_forward = MLP(factory, factory.width, 2 * factory.width, factory.width)
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        """Transforms `x`, whose last two axes are the tokens and the width."""
         normal = normalise_rms(x)
         x = x + self.attention(normal, normal)[0]
         return x + self.feed_forward(normalise_rms(x))

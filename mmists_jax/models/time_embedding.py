@@ -44,6 +44,7 @@ class TimeEmbedding(nnx.Module):
         self.phase = factory.create_parameter(factory.width, scale=np.pi / 2)
 
     def __call__(self, time: Float[Tensor, "*times"]) -> Float[Array, "*times width"]:
+        """Returns phi(t) for each entry of `time`. Its first component is the linear one."""
         angle = time.reshape(-1, 1) * self.frequency[...][None] + self.phase[...][None]
         phi = jnp.where(jnp.arange(angle.shape[1])[None] == 0, angle, compute_sine(angle))
         return phi.reshape(*time.shape, angle.shape[1])

@@ -41,7 +41,7 @@ class Fold(NamedTuple):
     description: str
 
 
-def build_folds(config: DataConfig, given: InputTables, fold_count: int) -> list[Fold]:
+def build_folds(config: DataConfig, tables: InputTables, fold_count: int) -> list[Fold]:
     """Reads the table and splits it into consecutive periods, or into groups of ids."""
     if not isinstance(fold_count, numbers.Integral) or not 1 <= fold_count <= MAX_FOLD_COUNT:
         raise InputError(f"--fold-count must be from 1 to {MAX_FOLD_COUNT}, not {fold_count!r}")
@@ -49,7 +49,7 @@ def build_folds(config: DataConfig, given: InputTables, fold_count: int) -> list
         raise InputError(
             "a backtest makes its own splits, so it takes neither a benchmark nor --split-column"
         )
-    table = read_source(config, given)
+    table = read_source(config, tables)
     target_rows = select_target_rows(table, choose_targets(config, table))
     cutoffs = choose_cutoffs(config, table, target_rows)
     if cutoffs is None:

@@ -19,6 +19,7 @@ log = logging.getLogger("mmists")
 def log_dataset_summary(
     config: DataConfig, task: Task, samples: WindowSet, split: Int[np.ndarray, " samples"] | None
 ) -> None:
+    """Logs the size of the table and its windows, and with `split`, the size of each split."""
     table = samples.table
     time = table.observations.time
     first, last = (format_time(end, table.clock) for end in (time.min(), time.max()))
@@ -36,6 +37,9 @@ def log_dataset_summary(
         f"stride {stride}){parts}."
     )
     if len(table.notes):
-        noted = np.count_nonzero(samples.count_rows("notes"))
-        say = log.info if noted else log.warning
-        say(f"{noted:,} of the windows have a note in their history, where the MLLM can read it.")
+        window_count = np.count_nonzero(samples.count_rows("notes"))
+        log_message = log.info if window_count else log.warning
+        log_message(
+            f"{window_count:,} of the windows have a note in their history, where the MLLM can "
+            "read it."
+        )

@@ -60,7 +60,10 @@ def draw_lead_time_errors(
 
 @apply_style
 def draw_calibration(forecasts: Forecasts) -> Figure:
-    """A target that equals a quantile, as at a bound, lies on whichever side suits the level."""
+    """Plots the fraction of targets below each quantile against its level.
+
+    A target that equals a quantile, as at a bound, counts on whichever side suits the level.
+    """
     levels = np.array(KNOT_LEVELS if forecasts.has_distribution else DEFAULT_LEVELS)
     quantiles = forecasts.compute_quantiles(levels)
     value = forecasts.queries.value[:, None]
@@ -74,6 +77,7 @@ def draw_calibration(forecasts: Forecasts) -> Figure:
 
 @apply_style
 def draw_importance(importance: pd.DataFrame) -> Figure:
+    """Plots the leading rows of `importance`, each with its interval."""
     rows = importance[: MAX_LABEL_COUNT // 2][::-1].fillna(np.nan)
     figure, axes = _create_figure(0.9 + 0.22 * len(rows))
     axes.hlines(range(len(rows)), rows["low"], rows["high"], color="C0", alpha=0.4, lw=4)
@@ -86,6 +90,7 @@ def draw_importance(importance: pd.DataFrame) -> Figure:
 
 @apply_style
 def draw_learning_curve(metrics: list[dict[str, Any]]) -> Figure:
+    """Plots the training loss and the validation MSE. `metrics` has an entry for each epoch."""
     figure = Figure((9, 2.6), layout="constrained")
     labels = {"train_loss": "training loss", "val_mse": "validation MSE"}
     for axes, (key, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
@@ -116,6 +121,7 @@ def draw_variable_errors(result: dict[str, Any]) -> Figure:
 def draw_attention_map(
     weights: Float[np.ndarray, "variables variables"], variables: tuple[str, ...]
 ) -> Figure:
+    """Plots the alignment's attention from each series feature to each MLLM embedding."""
     side = min(8, 3 + 0.15 * len(variables))
     figure, axes = _create_figure(side, side + 1)
     figure.colorbar(axes.imshow(weights, vmin=0), label="mean attention")
@@ -130,6 +136,7 @@ def draw_attention_map(
 def draw_gate_weights(
     missing_rate: Float[np.ndarray, " cells"], gate: Float[np.ndarray, " cells"]
 ) -> Figure:
+    """Plots each cell's gate weight against its history's missing rate."""
     figure, axes = _create_figure(3)
     axes.plot(missing_rate, gate, ".", ms=3, alpha=0.2)
     axes.set(xlabel="missing rate", ylabel="weight of the MLLM", xlim=(-0.02, 1.02), ylim=(0, 1))

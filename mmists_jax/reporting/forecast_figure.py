@@ -56,8 +56,8 @@ def draw_table(
     index = record[0] if chosen_id is None else ids.get(str(chosen_id))
     if index is None:
         raise InputError(f"the forecasts have no id {str(chosen_id)!r}, but {format_names(ids, 5)}")
-    shown = None if variables is None else np.ravel(variables).tolist()
-    return draw_forecasts(rows[record == index], table, task, int(index), shown)
+    drawn_variables = None if variables is None else np.ravel(variables).tolist()
+    return draw_forecasts(rows[record == index], table, task, int(index), drawn_variables)
 
 
 @apply_style
@@ -68,50 +68,61 @@ def draw_forecasts(
     record: int,
     variables: Sequence[str] | None = None,
 ) -> Figure:
-    """`rows` have a time, origin and variable as `table` has them, a forecast and quantiles."""
+    """Draws one record's forecasts, with a panel for each variable.
+
+    Args:
+        rows: A forecast and its quantiles, with a time, origin and variable as `table` encodes
+            them.
+        table: Holds the observations.
+        task: The model's task.
+        record: The index in `table.ids`.
+        variables: The default is the most observed targets, and some known-future variables.
+    """
     origins = np.unique(rows["origin"])[-MAX_ORIGIN_COUNT:]
     rows = rows[rows["origin"] >= origins[0]].sort_values("time")
     start = origins[0] - task.history
     end = max(rows["time"].max(), origins[-1] + task.horizon)
     observed = table.observations
-    is_shown = (observed.record == record) & (observed.time >= start) & (observed.time <= end)
-    observed = observed.select_rows(is_shown)
+    is_in_range = (observed.record == record) & (observed.time >= start) & (observed.time <= end)
+    observed = observed.select_rows(is_in_range)
     start = observed.time.min(initial=origins[0])
-    planned = get_variable_indices(task.known_future, table.variables)
+    known_future = get_variable_indices(task.known_future, table.variables)
     if variables:
-        shown = get_variable_indices(variables, table.variables)
+        drawn_variables = get_variable_indices(variables, table.variables)
     else:
         counts = np.bincount(observed.variable, minlength=len(table.variables))
         targets = np.unique(rows["variable"])
         targets = targets[np.argsort(-counts[targets], kind="stable")]
-        shown = np.sort(targets[: MAX_PANEL_COUNT - len(planned[:2])])
-        shown = np.append(shown, planned[: MAX_PANEL_COUNT - len(shown)])
+        drawn_variables = np.sort(targets[: MAX_PANEL_COUNT - len(known_future[:2])])
+        drawn_variables = np.append(
+            drawn_variables, known_future[: MAX_PANEL_COUNT - len(drawn_variables)]
+        )
 
     def to_axis(time: RowFloats) -> np.ndarray:
         if table.clock == "number":
             return time
         return to_timestamps(to_local(time, np.full(len(time), record), table.zones)).to_numpy()
 
-    column_count = 1 if len(shown) <= 3 else 2
-    row_count = math.ceil(len(shown) / column_count)
+    column_count = 1 if len(drawn_variables) <= 3 else 2
+    row_count = math.ceil(len(drawn_variables) / column_count)
     figure = DisplayedFigure((9, 1 + 1.9 * row_count), layout="constrained")
     legend: dict[str, Any] = {}
-    for position, variable in enumerate(shown):
+    for position, variable in enumerate(drawn_variables):
         axes = figure.add_subplot(row_count, column_count, position + 1)
-        own = observed.select_rows(observed.variable == variable)
+        series = observed.select_rows(observed.variable == variable)
         name = table.variables[variable]
-        x = to_axis(own.time)
-        is_later = own.time >= origins[0]
-        if variable in planned:
+        x = to_axis(series.time)
+        is_later = series.time >= origins[0]
+        if variable in known_future:
             axes.plot(
-                x, own.value, ".-", color="C2", lw=0.8, ms=3, ds="steps-post", label="planned"
+                x, series.value, ".-", color="C2", lw=0.8, ms=3, ds="steps-post", label="planned"
             )
         else:
             axes.plot(
-                x[~is_later], own.value[~is_later], ".-", c="0.3", lw=0.5, ms=4, label="history"
+                x[~is_later], series.value[~is_later], ".-", c="0.3", lw=0.5, ms=4, label="history"
             )
             if is_later.any():
-                axes.plot(x[is_later], own.value[is_later], "x", c="C3", ms=4, label="observed")
+                axes.plot(x[is_later], series.value[is_later], "x", c="C3", ms=4, label="observed")
         for _, window in rows[rows["variable"] == variable].groupby("origin"):
             _draw_window(axes, to_axis(window["time"].to_numpy()), window)
         for time in to_axis(origins):

@@ -13,6 +13,8 @@ INSPECTED_CELLS = 5_000
 
 
 class Fusion(NamedTuple):
+    """The alignment's attention and the gate's weights, with the histories' missing rates."""
+
     attention: Float[np.ndarray, "samples variables variables"]
     missing_rate: Float[np.ndarray, "samples variables"]
     gate: Float[np.ndarray, "samples variables"]
@@ -24,7 +26,7 @@ def inspect_fusion(run: TrainedRun, samples: WindowSet, store: TokenStore) -> Fu
     batches = []
     network = run.builder.network
     prepared = network.iterate_batches(samples, store)
-    for batched, _, output in network.iterate_outputs(run.weights, prepared):
-        attention, gate = (np.asarray(x)[: len(batched)] for x in (output.alignment, output.gate))
-        batches.append(Fusion(attention, samples[batched].gather_histories().missing_rate, gate))
+    for indices, _, output in network.iterate_outputs(run.weights, prepared):
+        attention, gate = (np.asarray(x)[: len(indices)] for x in (output.alignment, output.gate))
+        batches.append(Fusion(attention, samples[indices].gather_histories().missing_rate, gate))
     return Fusion(*map(np.concatenate, zip(*batches, strict=True)))

@@ -34,8 +34,8 @@ from mmists_jax.runs.scoring import (
     score_forecasts,
 )
 
-EXAMPLES = 3
-CURVE_POINTS = 40
+EXAMPLE_COUNT = 3
+CURVE_POINT_COUNT = 40
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -112,8 +112,10 @@ def _render_mllm(scored: ScoredData, forecasts: Forecasts, examples: WindowSet) 
 
 def _select_examples(samples: WindowSet) -> WindowSet:
     history = samples.count_rows("history") * (samples.count_rows("queries") > 0)
-    fuller = np.flatnonzero(history >= np.median(history))
-    return samples[np.unique(fuller[np.linspace(0, len(fuller) - 1, EXAMPLES).astype(int)])]
+    candidates = np.flatnonzero(history >= np.median(history))
+    return samples[
+        np.unique(candidates[np.linspace(0, len(candidates) - 1, EXAMPLE_COUNT).astype(int)])
+    ]
 
 
 def _select_worst(forecasts: Forecasts, task: Task) -> list[tuple[int, str]]:
@@ -122,7 +124,7 @@ def _select_worst(forecasts: Forecasts, task: Task) -> list[tuple[int, str]]:
     terms = pd.Series(squared / np.bincount(queries.variable)[queries.variable])
     terms *= find_scored_queries(queries, task)
     cells = terms.groupby([queries.sample, queries.variable]).sum()
-    windows = cells.groupby(level=0).sum().nlargest(EXAMPLES).index
+    windows = cells.groupby(level=0).sum().nlargest(EXAMPLE_COUNT).index
     return [(int(index), task.variables[cells[index].idxmax()]) for index in windows]
 
 
@@ -137,11 +139,13 @@ def _render_importance(scored: ScoredData) -> Iterator[str]:
     yield _render_figure(figures.draw_importance(importance), "feature importance")
 
 
-def _render_forecast(pipeline: Pipeline, sample: WindowSet, shown: list[str] | None = None) -> str:
+def _render_forecast(
+    pipeline: Pipeline, sample: WindowSet, variables: list[str] | None = None
+) -> str:
     task = pipeline.task
     windows = sample.windows.copy()
     targets = get_variable_indices(task.targets, task.variables)
-    lead, variable = np.meshgrid(np.linspace(0, task.horizon, CURVE_POINTS), targets)
+    lead, variable = np.meshgrid(np.linspace(0, task.horizon, CURVE_POINT_COUNT), targets)
     windows["queries"] = 0, lead.size
     record = windows["record"].repeat(lead.size)
     time = windows["origin"] + lead.ravel()
@@ -151,7 +155,7 @@ def _render_forecast(pipeline: Pipeline, sample: WindowSet, shown: list[str] | N
     rows = pd.DataFrame(curves.to_columns()).assign(
         time=time, variable=grid.variable, origin=origin
     )
-    figure = draw_forecasts(rows, sample.table, task, int(record[0]), shown)
+    figure = draw_forecasts(rows, sample.table, task, int(record[0]), variables)
     return _render_figure(figure, "forecasts")
 
 

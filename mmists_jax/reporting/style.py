@@ -25,6 +25,7 @@ class DisplayedFigure(Figure):
 
 
 def save_figure(figure: Figure, target: Path | IO[bytes]) -> None:
+    """Writes `figure` to a stream as PNG, or to a path in the format of its suffix."""
     file_types = figure.canvas.get_supported_filetypes()
     if isinstance(target, Path) and target.suffix[1:].lower() not in file_types:
         raise InputError(f"the figure {target.name} must be a .png, .svg or .pdf file")

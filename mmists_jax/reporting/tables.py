@@ -25,6 +25,7 @@ IMPORTANCE_LEGEND = (
 
 
 def format_summary_line(result: dict[str, Any]) -> str:
+    """Returns a line that says which samples and targets were scored."""
     line = f"{result['split']}: {result['samples']:,} samples, {result['targets']:,} targets"
     if result.get("before_refit"):
         line += ", held out and scored before the refit"
@@ -36,10 +37,12 @@ def format_summary_line(result: dict[str, Any]) -> str:
 
 
 def get_baseline_scores(result: dict[str, Any]) -> dict[str, Any]:
+    """Returns each baseline's scores, by its display name."""
     return {BASELINES[name]: scores for name, scores in result["baselines"].items()}
 
 
 def build_overall_table(result: dict[str, Any]) -> pd.DataFrame:
+    """Returns the formatted overall scores, with a row for each method."""
     rows = {"mmists" if result["mllm"] else "mmists, no MLLM": result}
     if "without_mllm" in result:
         rows["same run, --no-mllm"] = result["without_mllm"]
@@ -53,6 +56,7 @@ def build_overall_table(result: dict[str, Any]) -> pd.DataFrame:
 
 
 def build_variable_table(result: dict[str, Any]) -> pd.DataFrame:
+    """Returns the formatted scores and the other methods' MSEs, with a row for each variable."""
     baseline_scores = {OTHERS: result["forecasts"]} if "forecasts" in result else {}
     rows = {variable: dict(metrics) for variable, metrics in result["per_variable"].items()}
     columns = {"targets": "targets", "mse": "MSE"}
@@ -67,6 +71,7 @@ def build_variable_table(result: dict[str, Any]) -> pd.DataFrame:
 
 
 def format_comparison(difference: dict[str, dict[str, Any]]) -> str:
+    """Describes `result["difference"]`: the model's errors minus another method's."""
     records = difference["mse"]["records"]
     if records == 1:
         basis = "no interval, as the split has only 1 record"
@@ -84,6 +89,7 @@ def format_comparison(difference: dict[str, dict[str, Any]]) -> str:
 
 
 def format_mllm_effect(result: dict[str, Any]) -> str:
+    """Describes the relative change in MSE that the MLLM causes, with its interval."""
     effect = result["mllm_effect"]["mse"]
     base = result["without_mllm"]["mse"]
     if not (base and (effect["estimate"] or effect["low"] or effect["high"])):
@@ -101,6 +107,7 @@ def format_mllm_effect(result: dict[str, Any]) -> str:
 
 
 def format_result(result: dict[str, Any]) -> str:
+    """Returns the text that `mmists evaluate` prints for `result`."""
     compared = [format_comparison(result["difference"])] if "difference" in result else []
     compared += [format_mllm_effect(result)] if "mllm_effect" in result else []
     overall = build_overall_table(result)
@@ -116,6 +123,7 @@ def format_result(result: dict[str, Any]) -> str:
 
 
 def format_threshold(variable: str, scores: dict[str, Any]) -> str:
+    """Returns the Brier score and the reliability table of one variable's threshold."""
     rows = {f"{row['low']:.0%} to {row['high']:.0%}": row for row in scores["reliability"]}
     columns = {"targets": "targets", "forecast": "mean p_above", "observed": "were above"}
     return (
@@ -128,6 +136,7 @@ def format_threshold(variable: str, scores: dict[str, Any]) -> str:
 
 
 def format_fold_scores(scores: list[dict[str, Any]]) -> str:
+    """Returns a backtest's scores as text, with a column for each fold."""
     rows = {}
     columns = {"tested": "tested", "targets": "targets", "mse": "MSE"}
     for result in scores:

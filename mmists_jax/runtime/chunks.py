@@ -24,7 +24,10 @@ def is_one_chunk(row_count: int) -> bool:
 
 
 def iterate_slices(row_count: int, chunk_row_count: int | None = None) -> Iterator[slice]:
-    """There is at least one, so that an empty column gives a result of the right dtype."""
+    """Yields consecutive slices that cover `row_count` rows.
+
+    There is at least one, so that an empty column gives a result of the right dtype.
+    """
     step = chunk_row_count or CHUNK_ROW_COUNT
     for start in range(0, max(1, row_count), step):
         yield slice(start, min(start + step, row_count))

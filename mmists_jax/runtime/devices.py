@@ -75,16 +75,17 @@ class Devices:
 
 
 def enable_float64() -> AbstractContextManager[Any]:
-    """For the calling thread, within the block."""
+    """Enables JAX's 64-bit types for the calling thread, within a `with` block."""
     module = jax if hasattr(jax, "enable_x64") else jax.experimental  # it moved in JAX 0.8
     return module.enable_x64(True)
 
 
 @functools.cache
 def get_compiler_options(is_reused: bool = False) -> dict[str, Any] | None:
-    """On a CPU these take a third of the time to compile, for code that is as fast.
+    """Returns XLA's options for the default backend.
 
-    A program that `is_reused` between tables is optimised even if JAX's setting says otherwise.
+    On a CPU they take a third of the time to compile, for code that is as fast. A program that
+    `is_reused` between tables is optimised even if JAX's setting says otherwise.
     """
     if jax.default_backend() != "cpu":
         return None
@@ -108,7 +109,10 @@ def iterate_with_lookahead(items: Iterable[Item], count: int) -> Iterator[Item]:
 
 
 def join_hosts() -> None:
-    """Under Slurm, MPI or on a TPU pod, JAX finds the other hosts itself."""
+    """Connects this process to the other hosts of a distributed run.
+
+    Under Slurm, MPI or on a TPU pod, JAX finds them itself.
+    """
     try:
         hosts = int(os.environ["WORLD_SIZE"]) if "WORLD_SIZE" in os.environ else None
         rank = int(os.environ["RANK"]) if "RANK" in os.environ else None
@@ -172,7 +176,10 @@ def run_on_primary_host(write: Callable[[], object]) -> None:
 
 
 def has_native_bfloat16() -> bool:
-    """CUDA GPUs before compute capability 8, such as the T4 and V100, only emulate it."""
+    """Whether the default backend computes bfloat16 in hardware.
+
+    CUDA GPUs before compute capability 8, such as the T4 and V100, only emulate it.
+    """
     if jax.default_backend() != "gpu":
         return jax.default_backend() == "tpu"
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))

@@ -79,7 +79,10 @@ def escape_local_path(path: Path) -> str:
 
 
 def make_private_directory(path: Path) -> Path:
-    """For personal data. Missing parents are created private; existing ones are unchanged."""
+    """Creates `path` if needed, restricts it to its owner, and returns it.
+
+    Missing parents are created private too. Existing ones are unchanged.
+    """
     for directory in reversed([path, *path.parents]):
         if not directory.is_dir():
             directory.mkdir(mode=0o700, exist_ok=True)
@@ -138,7 +141,7 @@ def read_files(directory: Path) -> dict[str, bytes]:
 
 
 def write_files(directory: Path, files: dict[str, bytes]) -> None:
-    """Unlike a copy, these get their modes from the umask."""
+    """Writes `files` by their paths relative to `directory`, with modes from the umask."""
     for name, content in files.items():
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         (directory / name).write_bytes(content)
@@ -156,7 +159,10 @@ def add_path_to_errors(path: Path) -> Iterator[None]:
 
 
 def acquire_lock(lock: Path) -> AbstractContextManager[object]:
-    """The operating system releases the lock when the process exits, even after a kill."""
+    """Locks the file `lock`, or raises `InputError` if another process holds it.
+
+    The operating system releases the lock when the process exits, even after a kill.
+    """
     try:
         return filelock.FileLock(lock).acquire(blocking=False)
     except filelock.Timeout:

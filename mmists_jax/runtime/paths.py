@@ -153,5 +153,6 @@ def list_input_files(*inputs: object) -> set[Path]:
 
 
 def check_not_input(output: StrPath | None, *inputs: object) -> None:
+    """Raises `InputError` if writing `output` would overwrite a file of `inputs`."""
     if output is not None and parse_path(output).resolve() in list_input_files(*inputs):
         raise InputError(f"{output} is also an input; write to another file")

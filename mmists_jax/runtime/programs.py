@@ -83,6 +83,7 @@ class StoredProgram:
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
+        """Runs the executable for these `arguments`, loading or compiling it on first use."""
         settings = jax.config.values
         if settings["jax_disable_jit"]:
             return tuple(self._build()(*jax.device_put(arguments)))
@@ -190,7 +191,8 @@ def _describe_hardware(device: jax.Device) -> object:
     """The compiler's target and flags. The topology includes a CPU's instruction set."""
     try:
         topology: Any = xla_client.get_topology_for_devices([device])
-        describe = getattr(topology, "fingerprint", None) or topology.serialize  # JAX 0.7 has this
+        # JAX 0.7, the oldest supported release, has only `serialize`.
+        describe = getattr(topology, "fingerprint", None) or topology.serialize
         fingerprint = describe()
     except jax.errors.JaxRuntimeError:  # some accelerators have none
         fingerprint = None

@@ -25,6 +25,7 @@ class MirrorAugmentation:
     def draw_reflection(
         self, is_altered: Bool[np.ndarray, " samples"], random: np.random.Generator
     ) -> Reflection | None:
+        """Draws a reflection of the samples that `is_altered` marks; None without any axis."""
         if not self._axes:
             return None
         shape = len(is_altered), self._variable_count

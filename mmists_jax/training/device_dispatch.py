@@ -31,7 +31,10 @@ MAX_CONCURRENT_ROW_COUNT = 2_000_000
 
 
 def choose_dispatcher(devices: Devices) -> type[Dispatcher]:
-    """The features need float64, which a TPU lacks. Several CPU devices share out the batches."""
+    """Returns the type that builds batches for `devices`.
+
+    A GPU or several CPU devices build their own. The features need float64, which a TPU lacks.
+    """
     is_compiled = devices.platform == "gpu" or (devices.platform == "cpu" and devices.count > 1)
     return DeviceDispatcher if is_compiled else Dispatcher
 
@@ -43,6 +46,7 @@ class DeviceDispatcher(Dispatcher):
     """
 
     def prepare_samples(self, samples: WindowSet) -> None:
+        """Copies the columns to the devices if they fit, and chooses a batch's row capacity."""
         columns = self.batcher.get_columns(samples, self.store)
         # The history and the queries are often the same arrays.
         arrays = {id(array): array for array in jax.tree.leaves(columns)}
@@ -66,46 +70,60 @@ class DeviceDispatcher(Dispatcher):
             compiler_options=get_compiler_options(),
         )
 
-    def compile_batch_program(self, plans: Iterable[BatchSpec]) -> None:
-        next(self.iterate_stacks(plans))
+    def compile_batch_program(self, batch_specs: Iterable[BatchSpec]) -> None:
+        """Compiles the program that builds stacks, by building the first one."""
+        next(self.iterate_stacks(batch_specs))
 
     def release_samples(self) -> None:
+        """Frees the columns on the devices."""
         self._columns = None
 
     def _compute_steps_per_dispatch(self, layout: Layout) -> int:
         return round_up_to_multiple(self.devices.count, super()._compute_steps_per_dispatch(layout))
 
-    def _build_stack(self, plans: list[BatchSpec]) -> StepInput:
-        layout = plans[0].layout
-        height = self._get_steps_per_dispatch(plans[0].layout)
-        row_count = max(int(plan.samples.count_rows("history").sum()) for plan in plans)
+    def _build_stack(self, batch_specs: list[BatchSpec]) -> StepInput:
+        layout = batch_specs[0].layout
+        steps_per_dispatch = self._get_steps_per_dispatch(layout)
+        row_count = max(
+            int(batch_spec.samples.count_rows("history").sum()) for batch_spec in batch_specs
+        )
         # Capacities double, so that few shapes are compiled.
         capacity = self._capacity << ((row_count - 1) // self._capacity).bit_length()
-        indices = self.devices.get_local_indices(height).clip(max=len(plans) - 1).tolist()
-        described = {index: self._describe_batch(plans[index], capacity) for index in {*indices}}
+        indices = (
+            self.devices.get_local_indices(steps_per_dispatch)
+            .clip(max=len(batch_specs) - 1)
+            .tolist()
+        )
+        described = {
+            index: self._describe_batch(batch_specs[index], capacity) for index in {*indices}
+        }
         with enable_float64():
             inputs = self.devices.put_local_arrays(stack_trees([described[i] for i in indices]))
             return StepInput(*self.program(layout, capacity, self._columns, inputs))
 
     def _describe_batch(
-        self, plan: BatchSpec, capacity: int
+        self, batch_spec: BatchSpec, capacity: int
     ) -> tuple[WindowIndices, GatheredRows | None, float]:
-        windows = self.describe_windows(plan)
+        windows = self.describe_windows(batch_spec)
         rows = None
         if self._columns is None:
-            rows = self.batcher.read_rows(plan.samples, windows, plan.layout, self.store)
-            rows = rows.pad_to_capacity(self.batcher.pad_layout(plan.layout), capacity)
-        return windows, rows, plan.sampling_phase
+            rows = self.batcher.read_rows(
+                batch_spec.samples, windows, batch_spec.layout, self.store
+            )
+            rows = rows.pad_to_capacity(self.batcher.pad_layout(batch_spec.layout), capacity)
+        return windows, rows, batch_spec.sampling_phase
 
     def _compute_stack(
         self, layout: Layout, capacity: int, columns: SourceColumns | None, inputs: Any
     ) -> Any:
-        def compute_one(windows: WindowIndices, rows: Any, sampling_phase: np.ndarray) -> StepInput:
+        def compute_step(
+            windows: WindowIndices, rows: Any, sampling_phase: np.ndarray
+        ) -> StepInput:
             if columns is not None:
                 rows = gather_rows(columns, windows, self.batcher.pad_layout(layout), capacity)
             return self.compute_step_input(windows, rows, sampling_phase, layout)
 
         concurrent_count = max(1, MAX_CONCURRENT_ROW_COUNT * self.devices.count // capacity)
         if concurrent_count >= len(inputs[0].origin):
-            return jax.vmap(compute_one)(*inputs)
-        return jax.lax.map(lambda one: compute_one(*one), inputs, batch_size=concurrent_count)
+            return jax.vmap(compute_step)(*inputs)
+        return jax.lax.map(lambda one: compute_step(*one), inputs, batch_size=concurrent_count)

@@ -1,4 +1,4 @@
-"""From an epoch's plans to stacks of batches on the devices, for several steps per dispatch."""
+"""From an epoch's batch specs to stacks of batches on the devices, for several steps a dispatch."""
 
 import functools
 import itertools
@@ -32,15 +32,20 @@ class StepInput(NamedTuple):
 
     @staticmethod
     def get_sharding(devices: Devices) -> Any:
+        """Returns a stack's sharding, which splits each step's rows among `devices`."""
         return devices.get_split_sharding(axis=1)
 
 
 class Stack(NamedTuple):
-    inputs: StepInput  # padded to the height of its layout
+    """Consecutive batches of one layout, which one dispatch trains on."""
+
+    inputs: StepInput  # padded to the layout's steps per dispatch
     epoch_fractions: list[float]  # for each real step, the fraction of the epoch that it completes
 
 
 class TargetSampling(NamedTuple):
+    """Each step draws `size` targets, with probabilities proportional to their `weight`."""
+
     weight: Float[np.ndarray, " variables"]
     size: int
 
@@ -66,27 +71,37 @@ class Dispatcher:
     def prepare_samples(self, samples: WindowSet) -> None:
         """Does any one-time work for these training samples."""
 
-    def compile_batch_program(self, plans: Iterable[BatchSpec]) -> None:
+    def compile_batch_program(self, batch_specs: Iterable[BatchSpec]) -> None:
         """Compiles whatever builds these batches. It reads none of them if nothing does."""
 
     def release_samples(self) -> None:
         """Frees what `prepare_samples` put on the devices."""
 
-    def iterate_stacks(self, plans: Iterable[BatchSpec]) -> Iterator[Stack]:
-        for layout, same_shaped in itertools.groupby(plans, lambda plan: plan.layout):
-            while group := list(
-                itertools.islice(same_shaped, self._get_steps_per_dispatch(layout))
-            ):
-                yield Stack(self._build_stack(group), [plan.done for plan in group])
+    def iterate_stacks(self, batch_specs: Iterable[BatchSpec]) -> Iterator[Stack]:
+        """Builds the batches in order, and yields them in stacks that are on the devices."""
+        for layout, same_shaped in itertools.groupby(
+            batch_specs, lambda batch_spec: batch_spec.layout
+        ):
+            steps_per_dispatch = self._get_steps_per_dispatch(layout)
+            while group := list(itertools.islice(same_shaped, steps_per_dispatch)):
+                yield Stack(
+                    self._build_stack(group), [batch_spec.epoch_fraction for batch_spec in group]
+                )
 
     def build_example_stack(self) -> StepInput:
         """An empty stack, to compile the steps with."""
         layout = self.batcher.layout
         return self._put_stack([self._build_empty_input(layout)], layout)
 
-    def describe_windows(self, plan: BatchSpec) -> WindowIndices:
-        arguments = plan.samples, plan.layout, self.store, self._token_share, plan.reflection
-        return self.batcher.describe_windows(*arguments)
+    def describe_windows(self, batch_spec: BatchSpec) -> WindowIndices:
+        """Returns the row ranges and context of the batch's windows."""
+        return self.batcher.describe_windows(
+            batch_spec.samples,
+            batch_spec.layout,
+            self.store,
+            self._token_share,
+            batch_spec.reflection,
+        )
 
     def compute_step_input(
         self,
@@ -95,6 +110,7 @@ class Dispatcher:
         sampling_phase: Float[AnyArray, ""],
         layout: Layout,
     ) -> StepInput:
+        """Computes a batch from its gathered `rows`, and subsamples its targets if configured."""
         batch, targets = self.batcher.compute_batch(windows, rows, layout)
         if self._sampling is not None:
             arguments = *self._sampling, sampling_phase, self.devices.count
@@ -103,23 +119,26 @@ class Dispatcher:
         center = targets.center.astype(np.float32)
         return StepInput(batch, targets._replace(scale=scale, center=center))
 
-    def _build_stack(self, plans: list[BatchSpec]) -> StepInput:
-        return self._put_stack(list(map(self._build_step_input, plans)), plans[0].layout)
+    def _build_stack(self, batch_specs: list[BatchSpec]) -> StepInput:
+        return self._put_stack(
+            list(map(self._build_step_input, batch_specs)), batch_specs[0].layout
+        )
 
     def _put_stack(self, inputs: list[StepInput], layout: Layout) -> StepInput:
-        stack = stack_trees(
-            inputs + inputs[-1:] * (self._get_steps_per_dispatch(layout) - len(inputs))
-        )
+        padding_count = self._get_steps_per_dispatch(layout) - len(inputs)
+        stack = stack_trees(inputs + inputs[-1:] * padding_count)
         return StepInput(*self.devices.put_arrays(stack, StepInput.get_sharding(self.devices)))
 
-    def _build_step_input(self, plan: BatchSpec) -> StepInput:
-        windows = self.describe_windows(plan)
-        rows = self.batcher.read_rows(plan.samples, windows, plan.layout, self.store)
-        return self.compute_step_input(windows, rows, np.array(plan.sampling_phase), plan.layout)
+    def _build_step_input(self, batch_spec: BatchSpec) -> StepInput:
+        windows = self.describe_windows(batch_spec)
+        rows = self.batcher.read_rows(batch_spec.samples, windows, batch_spec.layout, self.store)
+        return self.compute_step_input(
+            windows, rows, np.array(batch_spec.sampling_phase), batch_spec.layout
+        )
 
     def _build_empty_input(self, layout: Layout) -> StepInput:
-        nothing = WindowSet.build_empty(self.batcher.task.variables)
-        return self._build_step_input(BatchSpec(layout, nothing, None, 0.0, 0.0))
+        no_samples = WindowSet.build_empty(self.batcher.task.variables)
+        return self._build_step_input(BatchSpec(layout, no_samples, None, 0.0, 0.0))
 
     def _compute_steps_per_dispatch(self, layout: Layout) -> int:
         size = sum(array.nbytes for array in jax.tree.leaves(self._build_empty_input(layout)))
@@ -127,4 +146,5 @@ class Dispatcher:
 
 
 def stack_trees(trees: list[Any]) -> Any:
+    """Stacks the leaves of trees of one structure along a new first axis, in NumPy."""
     return jax.tree.map(lambda *arrays: np.array(arrays), *trees)

@@ -26,14 +26,15 @@ class BatchSpec(NamedTuple):
     samples: WindowSet
     reflection: Reflection | None
     sampling_phase: float
-    done: float  # the fraction of the epoch that this batch completes
+    epoch_fraction: float  # the fraction of the epoch that this batch completes
 
 
 class EpochPlanner:
-    """`token_share` of an epoch's samples stay as they are.
+    """Shuffles, augments and batches the training samples for each epoch.
 
-    The rest may be altered, and so train without tokens, which describe the unaltered sample. That
-    also teaches the model to do without them.
+    `config.token_share` of the samples are unaltered. The rest may be altered, and so train without
+    tokens, which describe the unaltered sample. That also teaches the model to forecast without
+    them.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class EpochPlanner:
         self._mirror = MirrorAugmentation(batcher.task, config)
 
     def plan_epoch(self, epoch: int) -> Iterator[BatchSpec]:
+        """Yields the specs of the batches of `epoch`, which together hold each sample once."""
         config = self._config
         batcher = self._batcher
         count = len(self.samples)
@@ -69,13 +71,13 @@ class EpochPlanner:
         required_slots[movable[usable]] = moved_slots[usable]
         samples.windows["index"][is_altered] = NO_TOKENS
 
-        done = 0
-        for layout, batched in batcher.plan_batches(samples, self._store, required_slots):
-            tokens_first = batched[np.argsort(is_altered[batched], kind="stable")]
-            done += len(batched)
+        batched_count = 0
+        for layout, indices in batcher.plan_batches(samples, self._store, required_slots):
+            tokens_first = indices[np.argsort(is_altered[indices], kind="stable")]
+            batched_count += len(indices)
             reflection = self._mirror.draw_reflection(is_altered[tokens_first], random)
             yield BatchSpec(
-                layout, samples[tokens_first], reflection, phases.random(), done / count
+                layout, samples[tokens_first], reflection, phases.random(), batched_count / count
             )
 
 

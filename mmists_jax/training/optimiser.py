@@ -23,6 +23,10 @@ def compute_learning_rate(peak: float, progress: float) -> float:
 
 
 def build_optimiser(network: Network, weight_decay: float) -> optax.GradientTransformation:
+    """Returns gradient clipping, Muon and Adam, and weight decay, on one weight vector.
+
+    Its updates are directions: the caller scales them by the learning rate and subtracts them.
+    """
     kernels = [np.full(shape, name.endswith("kernel")) for name, shape in network.shapes.items()]
     decay = weight_decay * np.concatenate(kernels, axis=None, dtype=np.float32)
     return optax.chain(

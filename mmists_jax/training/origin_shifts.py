@@ -17,7 +17,10 @@ MAX_COPY_COUNT = 8
 
 
 class OriginShifts:
-    """With a `prior`, shifts are rounded to those of a few copies, which it forecasts."""
+    """Supplies the training `samples` at earlier origins.
+
+    With a `prior`, shifts are rounded to those of a few copies, which it forecasts once.
+    """
 
     def __init__(
         self,
@@ -44,9 +47,8 @@ class OriginShifts:
         distinct, inverse = (
             np.unique(windows, return_inverse=True) if count else (windows, slice(None))
         )
-        joined = prior.attach_forecasts(dataclasses.replace(samples, windows=distinct), task)[
-            inverse
-        ]
+        attached = prior.attach_forecasts(dataclasses.replace(samples, windows=distinct), task)
+        joined = attached[inverse]
         self.samples = joined[: len(samples)]
         self._copies = joined.windows.reshape(count + 1, -1)[min(count, 1) :]
 

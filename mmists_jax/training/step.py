@@ -16,12 +16,12 @@ from mmists_jax.training.dispatch import StepInput
 from mmists_jax.training.loss import LossWeights, compute_loss
 from mmists_jax.training.optimiser import build_optimiser
 
-# The averaged weights remember about this fraction of the steps so far.
+# The averaged weights span about this fraction of the steps so far.
 AVERAGED_FRACTION = 0.1
 
 
-class State(NamedTuple):
-    """Every array leads with the ensemble's members, which share nothing but their batches."""
+class TrainState(NamedTuple):
+    """What a step updates. Each array's first axis is the members, which share only batches."""
 
     weights: Ensemble
     average: Ensemble  # what is scored and kept
@@ -29,13 +29,13 @@ class State(NamedTuple):
     step_count: Float[Tensor, " members"]
 
 
-Steps = Callable[..., tuple[State, Array]]
-"""Trains a `State` on the first n stacked `StepInput`s and rates. Also returns the summed loss."""
+Steps = Callable[..., tuple[TrainState, Array]]
+"""Runs the first `step_count` steps of a stack. Returns the new state and the summed loss."""
 
 
 def make_steps(
     network: Network, config: TrainConfig, pinball_weight: float, initial: Ensemble
-) -> tuple[State, Steps]:
+) -> tuple[TrainState, Steps]:
     """Returns the state before the first step, and the compiled function that advances it."""
     init_moments = jax.vmap(build_optimiser(network, config.weight_decay).init)
     moments = network.share_program(
@@ -47,7 +47,7 @@ def make_steps(
     split = StepInput.get_sharding(network.devices)
     shardings = replicated, split, replicated, replicated, replicated
     steps = network.compile_program(name, build_steps(network, config, pinball_weight), *shardings)
-    return State(initial, initial, moments, np.zeros(len(initial), np.float32)), steps
+    return TrainState(initial, initial, moments, np.zeros(len(initial), np.float32)), steps
 
 
 def build_steps(network: Network, config: TrainConfig, pinball_weight: float) -> Steps:
@@ -55,9 +55,9 @@ def build_steps(network: Network, config: TrainConfig, pinball_weight: float) ->
     optimiser = build_optimiser(network, config.weight_decay)
 
     def run_step(
-        state: State, step_input: StepInput, rate: Array, loss_weights: LossWeights
-    ) -> tuple[State, Array]:
-        value, gradient = jax.value_and_grad(
+        state: TrainState, step_input: StepInput, learning_rate: Array, loss_weights: LossWeights
+    ) -> tuple[TrainState, Array]:
+        loss, gradient = jax.value_and_grad(
             lambda weights: compute_loss(
                 network.apply_model(weights, step_input.batch),
                 step_input.targets,
@@ -67,22 +67,30 @@ def build_steps(network: Network, config: TrainConfig, pinball_weight: float) ->
             )
         )(state.weights)
         direction, moments = optimiser.update(gradient, state.optimiser, state.weights)
-        weights = state.weights - rate * direction
+        weights = state.weights - learning_rate * direction
         fraction = 1 / (1 + AVERAGED_FRACTION * state.step_count)
         average = optax.incremental_update(weights, state.average, fraction)
-        return State(weights, average, moments, state.step_count + 1), value
+        return TrainState(weights, average, moments, state.step_count + 1), loss
 
     def run_steps(
-        state: State, step_inputs: StepInput, rates: Array, count: Array, loss_weights: LossWeights
-    ) -> tuple[State, Array]:
-        def advance_state(index: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
-            step_input, rate = jax.tree.map(lambda stack: stack[index], (step_inputs, rates))
+        state: TrainState,
+        step_inputs: StepInput,
+        learning_rates: Array,
+        step_count: Array,
+        loss_weights: LossWeights,
+    ) -> tuple[TrainState, Array]:
+        def advance_state(
+            index: Array, carried: tuple[TrainState, Array]
+        ) -> tuple[TrainState, Array]:
+            step_input, learning_rate = jax.tree.map(
+                lambda stack: stack[index], (step_inputs, learning_rates)
+            )
             state, losses = map_members(
-                lambda member: run_step(member, step_input, rate, loss_weights),
+                lambda member: run_step(member, step_input, learning_rate, loss_weights),
                 carried[0],
             )
             return state, carried[1] + losses.mean()
 
-        return jax.lax.fori_loop(0, count, advance_state, (state, jnp.zeros(())))
+        return jax.lax.fori_loop(0, step_count, advance_state, (state, jnp.zeros(())))
 
     return run_steps

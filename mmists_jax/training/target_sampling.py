@@ -18,7 +18,7 @@ def draw_targets(
     phase: Float[AnyArray, ""],
     slices: int = 1,
 ) -> tuple[Batch, Targets]:
-    """WindowSet `size` rows by `sampling_weight`, and reweights them to keep the loss unbiased.
+    """Samples `size` rows by `sampling_weight`, and reweights them to keep the loss unbiased.
 
     `phase` is a uniform random number between 0 and 1.
     """

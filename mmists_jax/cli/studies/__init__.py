@@ -1,1 +1,1 @@
-"""Studies of many runs: their plan, results table and figure."""
+"""Studies of many runs: their grid, results table and figure."""

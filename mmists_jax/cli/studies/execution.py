@@ -33,6 +33,8 @@ SEED_INVARIANT_COLUMNS = ["weights", "last_value_mse", "history_mean_mse"]
 
 
 class Outcome(NamedTuple):
+    """The results of one arm with one seed."""
+
     figures: dict[str, float]
     sums: metrics.ErrorSums
     targets: str  # equal for runs that are scored on the same targets
@@ -71,7 +73,7 @@ def _iterate_rows(
         try:
             outcomes = [_run_seed(arm, seed, directory, store, split) for seed in seeds]
         except DivergenceError as problem:
-            log.warning(f"This arm gets no scores: {problem}.")
+            log.warning(f"This arm has no scores: {problem}.")
             yield row | _summarise_outcomes([])
             continue
         row |= _summarise_outcomes(outcomes)
@@ -79,7 +81,7 @@ def _iterate_rows(
         pooled = outcomes[0]._replace(sums=sums)
         first = firsts.setdefault(arm.source, pooled)
         if first.targets != pooled.targets:
-            log.warning("This arm gets no interval: its targets or units are not the first arm's.")
+            log.warning("This arm has no interval: its targets or units differ from the first's.")
         elif first is not pooled:
             difference = estimate_paired_difference(sums.squared, first.sums.squared, sums.counts)
             row |= {f"difference_{name}": value for name, value in difference._asdict().items()}

@@ -24,10 +24,12 @@ class Arm:
 
     @property
     def labels(self) -> dict[str, str]:
+        """The columns that identify this arm in the results table."""
         source = self.source or self.config.data.benchmark or "table"
         return {"source": source, "variant": self.variant} | self.grid
 
     def get_run_directory(self, root: Path, seed: int) -> Path:
+        """Returns the directory of this arm's run with `seed`, in the study's directory `root`."""
         parts = [self.source, self.variant, *(f"{key}={text}" for key, text in self.grid.items())]
         name = ",".join(quote(part, safe="+=") for part in parts if part)
         return root / "runs" / f"{name},seed={seed}"
@@ -40,7 +42,15 @@ def plan_study(
     variants: Sequence[str],
     grid: Sequence[str],
 ) -> list[Arm]:
-    """Every source, variant and point of the grid. All are checked before any is run."""
+    """Returns an arm for every source, variant and grid point, each with a validated config.
+
+    Args:
+        base: The configs that all arms share.
+        settings: Dotted settings that override `base`.
+        sources: A config for each data set; empty if `base` or `settings` names the only one.
+        variants: Configs to compare. "a+b" applies two, and "default" applies none.
+        grid: Axes such as "model.width=16,32".
+    """
     axes = dict(map(_parse_grid_axis, grid))
     if len(axes) < len(grid):
         raise InputError("give each setting one --grid, with commas between all of its values")

@@ -19,6 +19,7 @@ DRAWN = ["source", "variant", "split", *NUMBERS]
 
 
 def write_results(table: pd.DataFrame, path: Path) -> None:
+    """Writes `table` to `path`, with numbers rounded to six significant digits."""
     rounded = table.map(lambda cell: float(f"{cell:.6g}") if isinstance(cell, float) else cell)
     write_chunks(iter([rounded]), path)
 
@@ -39,6 +40,7 @@ def redraw_figure(path: Path) -> None:
 
 
 def format_results(table: pd.DataFrame) -> str:
+    """Returns the table as text: each arm's scores, and its difference from the first arm."""
     shown = table.loc[:, :"split"].copy()
     for name in ("val_mse", "mse", "mae"):
         shown[name] = list(map(_format_with_spread, table[name], table[f"{name}_std"]))

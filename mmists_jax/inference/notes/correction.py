@@ -33,13 +33,14 @@ class Contributions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class NoteCorrection:
-    """In a split by time, a second period has weights that were also fitted to validation rows.
+    """The fitted effects of notes' texts and timing on each variable's forecasts.
 
-    It serves the origins from the start of the test split, which all of those rows precede.
+    In a split by time, a second period has weights that were also fitted to validation rows. It
+    serves the origins from the start of the test split, which all of those rows precede.
     """
 
-    # A text column is a regression for one variable, view and target; `mix` marks those in use.
-    mix: Float[np.ndarray, "variables views targets"]
+    # A text column is a regression for one variable, lag and target; `mix` marks those in use.
+    mix: Float[np.ndarray, "variables lags targets"]
     text_weights: Float[np.ndarray, "periods width columns"]
     text_biases: Float[np.ndarray, "periods columns"]
     ranges: Float[np.ndarray, "variables 2 targets"]
@@ -49,22 +50,25 @@ class NoteCorrection:
 
     @property
     def is_active(self) -> bool:
+        """Whether any note can change any forecast."""
         return bool(self.mix.any() or self.timing_weights.any())
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """A checkpoint holds no empty array, so absent text columns are left out."""
+        """Returns the fields by name, except empty ones, which a checkpoint cannot hold."""
         return {name: array for name, array in vars(self).items() if array.size}
 
     @staticmethod
     def from_arrays(arrays: dict[str, np.ndarray]) -> "NoteCorrection":
+        """Restores a correction from the result of `to_arrays`."""
         empty = {"text_weights": np.zeros((1, 0, 0)), "text_biases": np.zeros((1, 0))}
         return NoteCorrection(**empty | arrays)
 
     @staticmethod
     def build_empty(task: Task) -> "NoteCorrection":
+        """Returns an inactive correction for the variables of `task`."""
         count = len(task.variables)
         arrays = {
-            "mix": np.zeros((count, pairs.VIEW_COUNT, pairs.TARGET_COUNT)),
+            "mix": np.zeros((count, pairs.LAG_COUNT, pairs.TARGET_COUNT)),
             "ranges": np.zeros((count, 2, pairs.TARGET_COUNT)),
             "timing_weights": np.zeros((1, count, len(pairs.TIMING_KNOTS))),
             "spread_factors": np.ones(count),
@@ -91,7 +95,15 @@ class NoteCorrection:
         read_vectors: VectorReader,
         shuffle_seed: int | None = None,
     ) -> Iterator[Contributions]:
-        """A query's terms come together. Calls `read_vectors` only if a text column is in use."""
+        """Yields each note's terms of each query's correction. One item has all of a query's.
+
+        Args:
+            forecasts: The uncorrected forecasts of `samples`.
+            samples: The windows, with their notes.
+            task: The model's task.
+            read_vectors: Embeds notes. It is called only if a text column is in use.
+            shuffle_seed: For an experimental control, permutes the notes across windows.
+        """
         offsets = compute_offsets(samples.count_rows("queries"))
         score_index = np.cumsum(self.mix > 0).reshape(self.mix.shape) * (self.mix > 0)
         chunk_index = np.cumsum(pairs.count_pairs(samples)) // MAX_CHUNK_PAIR_COUNT
@@ -101,26 +113,26 @@ class NoteCorrection:
             chunk = samples[start:stop]
             point = forecasts.point[offsets[start] : offsets[stop]]
             source_index = pairs.choose_source_indices(len(chunk), shuffle_seed)
-            note_rows = pairs.list_shown_notes(chunk)
+            note_rows = pairs.list_history_notes(chunk)
             scores = self._compute_scores(samples.table.notes.text[note_rows], read_vectors)
             is_later = np.repeat(
                 chunk.windows["origin"] >= later_start, chunk.count_rows("queries")
             )
-            for noted in pairs.iterate_note_query_pairs(chunk, point, task, source_index):
-                rows = offsets[start] + noted.rows
-                variable = noted.variable
-                period = is_later[noted.rows].astype(int)
+            for note_pairs in pairs.iterate_note_query_pairs(chunk, point, task, source_index):
+                rows = offsets[start] + note_pairs.rows
+                variable = note_pairs.variable
+                period = is_later[note_pairs.rows].astype(int)
                 ranges = self.ranges[variable]
-                query, note, knot, _ = noted.timing
+                query, note, knot, _ = note_pairs.timing
                 timing = self.timing_weights[period[query], variable, knot]
-                terms = [(rows[query], note, noted.compute_timing_terms(timing, ranges))]
+                terms = [(rows[query], note, note_pairs.compute_timing_terms(timing, ranges))]
                 if self.mix[variable].any():
-                    query, note, view, _ = noted.views
+                    query, note, lag, _ = note_pairs.lag_basis
                     keys = period[query, None], np.searchsorted(note_rows, note)[:, None]
-                    text = noted.compute_text_terms(
-                        scores[*keys, score_index[variable, view]], ranges
+                    text = note_pairs.compute_text_terms(
+                        scores[*keys, score_index[variable, lag]], ranges
                     )
-                    terms.append((rows[query], note, (text * self.mix[variable, view]).sum(axis=1)))
+                    terms.append((rows[query], note, (text * self.mix[variable, lag]).sum(axis=1)))
                 yield Contributions(*map(np.concatenate, zip(*terms, strict=True)))
 
     def _compute_scores(
@@ -147,6 +159,7 @@ class NoteShift:
     shuffle_seed: int | None = None
 
     def apply(self, forecasts: Forecasts, samples: WindowSet) -> Forecasts:
+        """Shifts each forecast by its notes' correction, and rescales its spread."""
         correction = self.correction
         if not correction.is_active:
             return forecasts

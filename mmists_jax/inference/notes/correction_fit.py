@@ -85,27 +85,31 @@ def fit_note_correction(
     queries = samples.gather_queries()
     fold = _assign_folds(samples, len(train), task)
     source_index = pairs.choose_source_indices(len(samples), shuffle_seed)
-    note_rows = pairs.list_shown_notes(samples)
-    is_shown = [
-        np.isin(note_rows, pairs.list_shown_notes(samples[source_index[fold == index]]))
+    note_rows = pairs.list_history_notes(samples)
+    is_in_history = [
+        np.isin(note_rows, pairs.list_history_notes(samples[source_index[fold == index]]))
         for index in range(VALIDATION_FOLD + 1)
     ]
-    features = TextFeatures(read_vectors(samples.table.notes.text[note_rows]), np.stack(is_shown))
+    features = TextFeatures(
+        read_vectors(samples.table.notes.text[note_rows]), np.stack(is_in_history)
+    )
 
     fits = {}
     columns = np.zeros((len(_Errors._fields), len(point)))
     value = task.scaling.standardise_values(queries.value, queries.variable)
-    for noted in pairs.iterate_note_query_pairs(samples, point, task, source_index):
-        sample = queries.sample[noted.rows]
+    for note_pairs in pairs.iterate_note_query_pairs(samples, point, task, source_index):
+        sample = queries.sample[note_pairs.rows]
         if len(np.unique(sample[sample < len(train)])) >= MIN_WINDOW_COUNT:
-            views = noted.views._replace(note=np.searchsorted(note_rows, noted.views.note))
-            noted = dataclasses.replace(noted, views=views)
-            fit = _fit_variable(noted, value[noted.rows], sample, fold[sample], features)
-            columns[:, noted.rows] = fit.errors
+            lag_basis = note_pairs.lag_basis._replace(
+                note=np.searchsorted(note_rows, note_pairs.lag_basis.note)
+            )
+            note_pairs = dataclasses.replace(note_pairs, lag_basis=lag_basis)
+            fit = _fit_variable(note_pairs, value[note_pairs.rows], sample, fold[sample], features)
+            columns[:, note_pairs.rows] = fit.errors
             is_scored = sample >= len(train)
             # A variable must gain on its own, and the table's test below counts those that do not.
             if (fit.errors.notes**2 - fit.errors.uncorrected**2)[is_scored].sum() < 0:
-                fits[noted.variable] = fit
+                fits[note_pairs.variable] = fit
 
     is_held_out = queries.sample >= len(train)
     errors = _Errors(*columns[:, is_held_out])
@@ -149,7 +153,7 @@ def _select_fitted_samples(samples: WindowSet) -> WindowSet:
     stride = 1
     while len(selected) > 2 * BLOCK_WINDOW_COUNT and (
         pairs.count_pairs(selected).sum() > MAX_PAIR_COUNT
-        or len(pairs.list_shown_notes(selected)) > MAX_NOTE_COUNT
+        or len(pairs.list_history_notes(selected)) > MAX_NOTE_COUNT
     ):
         stride += 1 + stride // 4
         selected = samples[block % stride == 0]
@@ -159,22 +163,22 @@ def _select_fitted_samples(samples: WindowSet) -> WindowSet:
 
 
 def _fit_variable(
-    noted: pairs.NoteQueryPairs,
+    note_pairs: pairs.NoteQueryPairs,
     value: Float[np.ndarray, " queries"],
     sample: Int[np.ndarray, " queries"],
     fold: Int[np.ndarray, " queries"],
     features: TextFeatures,
 ) -> _VariableFit:
-    targets = noted.to_targets(value)
+    targets = note_pairs.to_targets(value)
     is_training = fold < VALIDATION_FOLD
     ranges = np.quantile(targets[is_training], [OUTLIER_FRACTION, 1 - OUTLIER_FRACTION], axis=0)
     targets = targets.clip(*ranges)
-    text = fit_text(noted, targets, ranges, fold, features)
-    timing_column, timing_weights = fit_timing(noted, targets[:, 0], fold)
+    text = fit_text(note_pairs, targets, ranges, fold, features)
+    timing_column, timing_weights = fit_timing(note_pairs, targets[:, 0], fold)
     columns = np.column_stack([text.columns, timing_column])
-    unit = noted.units[:, 0]
+    unit = note_pairs.units[:, 0]
     error = targets[:, 0] * unit
-    levels = noted.to_targets(noted.forecast).clip(*ranges) * noted.units
+    levels = note_pairs.to_targets(note_pairs.forecast).clip(*ranges) * note_pairs.units
     controls = np.column_stack([unit, -unit, -levels[:, 1:]])
     mix = _stack_columns(columns, error, np.where(is_training, 1, VALIDATION_WEIGHT), sample)
     stacked = (

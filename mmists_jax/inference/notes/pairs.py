@@ -11,11 +11,12 @@ from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.runtime.ragged import expand_ranges
 
-# A text acts through a view: a triangular function of the gap from note to query, or for the
-# latest note, of the lead time. Gaps are fractions of history plus horizon, half an octave apart.
+# A text's effect varies over the lag basis. Each of its functions, called a lag, is triangular in
+# the gap from note to query or, for the latest note, in the lead time. Gaps are fractions of
+# history plus horizon, and their knots are half an octave apart.
 GAP_KNOTS = np.arange(-6, 0, 0.5)
 LEAD_KNOTS = np.linspace(0, 1, 3)
-VIEW_COUNT = len(GAP_KNOTS) + len(LEAD_KNOTS)
+LAG_COUNT = len(GAP_KNOTS) + len(LEAD_KNOTS)
 # A note's existence acts through a finer basis, which resolves an hour of two weeks.
 TIMING_KNOTS = np.linspace(0, 1, 385)
 # What a text is regressed on: the forecast's error, the value, and the value within its series.
@@ -40,20 +41,21 @@ class NoteQueryPairs:
     forecast: Float[np.ndarray, " queries"]
     anchors: Float[np.ndarray, "queries targets"]
     units: Float[np.ndarray, "queries targets"]
-    views: Entries  # a query's weights in one view sum to at most 1
+    lag_basis: Entries  # a query's weights at one lag sum to at most 1
     timing: Entries
 
     def to_targets(self, value: Float[np.ndarray, " queries"]) -> Float[np.ndarray, "queries 3"]:
+        """Converts each query's `value` to the targets that texts are regressed on."""
         return (value[:, None] - self.anchors) / self.units
 
     def compute_text_terms(
         self, scores: Float[np.ndarray, "entries targets"], ranges: Float[np.ndarray, "2 targets"]
     ) -> Float[np.ndarray, "entries targets"]:
         """How far each entry's score is from the forecast. Both stay within the fitted `ranges`."""
-        query = self.views.query
+        query = self.lag_basis.query
         current = self.to_targets(self.forecast).clip(*ranges)
         differences = (scores.clip(*ranges) - current[query]) * self.units[query]
-        return differences * self.views.weight[:, None]
+        return differences * self.lag_basis.weight[:, None]
 
     def compute_timing_terms(
         self, weights: Float[np.ndarray, " entries"], ranges: Float[np.ndarray, "2 targets"]
@@ -73,7 +75,10 @@ def iterate_note_query_pairs(
     task: Task,
     source_index: Int[np.ndarray, " samples"],
 ) -> Iterator[NoteQueryPairs]:
-    """Each window has the notes of its `source_index`, which is itself except in a shuffled control."""
+    """Yields the pairs of each variable that has any. `point` holds the uncorrected forecasts.
+
+    Each window takes the notes of the one at its `source_index`, from `choose_source_indices`.
+    """
     queries = samples.gather_queries()
     windows = samples.windows[source_index]
     has_notes = samples.count_rows("notes")[source_index] > 0
@@ -90,23 +95,26 @@ def iterate_note_query_pairs(
         latest = windows["notes"][sample, 1] - 1
         by_lead = _evaluate_basis(np.arange(len(rows)), latest, lead / task.horizon, LEAD_KNOTS)
         by_lead = by_lead._replace(column=by_lead.column + len(GAP_KNOTS))
-        views = Entries(*map(np.concatenate, zip(by_gap, by_lead, strict=True)))
-        cell = views.query * VIEW_COUNT + views.column
-        views = views._replace(weight=views.weight / np.bincount(cell, views.weight).clip(1)[cell])
+        lag_basis = Entries(*map(np.concatenate, zip(by_gap, by_lead, strict=True)))
+        cell = lag_basis.query * LAG_COUNT + lag_basis.column
+        lag_basis = lag_basis._replace(
+            weight=lag_basis.weight / np.bincount(cell, lag_basis.weight).clip(1)[cell]
+        )
 
         forecast = task.scaling.standardise_values(point[rows], queries.variable[rows])
         unit = scale[sample, variable]
         anchors = np.column_stack([forecast, np.zeros(len(rows)), center[sample, variable]])
         units = np.column_stack([unit, np.ones(len(rows)), unit])
         timing = _evaluate_basis(query, note, gap, TIMING_KNOTS)
-        yield NoteQueryPairs(variable, rows, forecast, anchors, units, views, timing)
+        yield NoteQueryPairs(variable, rows, forecast, anchors, units, lag_basis, timing)
 
 
 def count_pairs(samples: WindowSet) -> Int[np.ndarray, " samples"]:
+    """Returns each window's number of pairs of a query and a note."""
     return samples.count_rows("queries") * samples.count_rows("notes")
 
 
-def list_shown_notes(samples: WindowSet) -> Int[np.ndarray, " notes"]:
+def list_history_notes(samples: WindowSet) -> Int[np.ndarray, " notes"]:
     """The rows of the table's notes that lie in any of these histories, in order."""
     start, stop = (
         np.bincount(edge, minlength=len(samples.table.notes) + 1)
@@ -118,6 +126,7 @@ def list_shown_notes(samples: WindowSet) -> Int[np.ndarray, " notes"]:
 def choose_source_indices(
     sample_count: int, shuffle_seed: int | None
 ) -> Int[np.ndarray, " samples"]:
+    """Returns the window that each takes its notes from: itself, unless there is a seed."""
     if shuffle_seed is None:
         return np.arange(sample_count)
     return np.random.default_rng(shuffle_seed).permutation(sample_count)

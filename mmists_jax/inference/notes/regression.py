@@ -12,7 +12,7 @@ import scipy.linalg
 import scipy.sparse
 from jaxtyping import Bool, Float, Int
 
-from mmists_jax.inference.notes.pairs import TARGET_COUNT, TIMING_KNOTS, VIEW_COUNT, NoteQueryPairs
+from mmists_jax.inference.notes.pairs import LAG_COUNT, TARGET_COUNT, TIMING_KNOTS, NoteQueryPairs
 
 VALIDATION_FOLD = 4
 # The folds that each model is fitted to. Model i predicts fold i, and the last has every fold.
@@ -33,10 +33,10 @@ class TextFeatures:
     def __init__(
         self,
         vectors: Float[np.ndarray, "notes width"],
-        is_shown: Bool[np.ndarray, "folds notes"],
+        is_in_history: Bool[np.ndarray, "folds notes"],
     ) -> None:
-        """Overwrites `vectors`. `is_shown` marks the notes in the histories of each fold."""
-        is_training = np.asarray(is_shown[:VALIDATION_FOLD].any(axis=0))
+        """Overwrites `vectors`. `is_in_history` marks the notes in the histories of each fold."""
+        is_training = np.asarray(is_in_history[:VALIDATION_FOLD].any(axis=0))
         self._mean, spread = (
             f(vectors, axis=0, where=is_training[:, None]) for f in (np.mean, np.std)
         )
@@ -48,10 +48,10 @@ class TextFeatures:
         norm = np.sqrt((self.values[is_training] ** 2).sum(axis=1).mean()) + 1e-6
         self.values /= norm
         self._projection = gain[:, None] * axes / norm
-        self.is_shown = is_shown
+        self.is_in_history = is_in_history
         self._models = []
         for folds in FITTED_FOLDS:
-            x = self.values[is_shown[folds].any(axis=0)]
+            x = self.values[is_in_history[folds].any(axis=0)]
             mean = x.sum(axis=0) / max(1, len(x))
             x -= mean
             variances, basis = scipy.linalg.eigh(x.T @ x / max(1, len(x)), driver="evd")
@@ -77,7 +77,7 @@ class TextFeatures:
 
 
 class TextFit(NamedTuple):
-    """Weights and biases are of the last two models. A column is a view and a target."""
+    """Weights and biases are of the last two models. A column is a lag and a target."""
 
     columns: Float[np.ndarray, "queries columns"]  # out-of-fold corrections; 0 if not significant
     weights: Float[np.ndarray, "2 components columns"]
@@ -85,25 +85,28 @@ class TextFit(NamedTuple):
 
 
 def fit_text(
-    noted: NoteQueryPairs,
+    note_pairs: NoteQueryPairs,
     targets: Float[np.ndarray, "queries targets"],
     ranges: Float[np.ndarray, "2 targets"],
     fold: Int[np.ndarray, " queries"],
     features: TextFeatures,
 ) -> TextFit:
-    """`noted.views.note` indexes `features`. A note is regressed on its queries' mean target."""
-    query, note, view, weight = noted.views
+    """Regresses each note's vector on the mean target of its queries, at each lag.
+
+    `note_pairs.lag_basis.note` must index the rows of `features`.
+    """
+    query, note, lag, weight = note_pairs.lag_basis
     is_training = fold < VALIDATION_FOLD
     note_count = len(features.values)
     mean_target = targets[is_training].mean(axis=0)
     centered = targets - mean_target
     query_to_note = scipy.sparse.csr_array(
-        (weight, (note * VIEW_COUNT + view, query)), (note_count * VIEW_COUNT, len(fold))
+        (weight, (note * LAG_COUNT + lag, query)), (note_count * LAG_COUNT, len(fold))
     )
 
     def average_targets(is_used: Bool[np.ndarray, " queries"]) -> Float[np.ndarray, "notes _"]:
         sums = query_to_note @ (np.column_stack([centered, np.ones(len(fold))]) * is_used[:, None])
-        sums, counts = np.split(sums.reshape(note_count, VIEW_COUNT, -1), [-1], axis=2)
+        sums, counts = np.split(sums.reshape(note_count, LAG_COUNT, -1), [-1], axis=2)
         typical = counts.sum(axis=0) / (counts > 0).sum(axis=0).clip(min=1)
         return (2 * sums / (counts + typical + 1e-12)).reshape(note_count, -1).astype(np.float32)
 
@@ -111,17 +114,16 @@ def fit_text(
         features.solve_ridge(model, average_targets(folds[fold]))
         for model, folds in enumerate(FITTED_FOLDS)
     ]
-    moments = np.zeros((3, len(TEXT_PENALTIES), VIEW_COUNT * TARGET_COUNT))
+    moments = np.zeros((3, len(TEXT_PENALTIES), LAG_COUNT * TARGET_COUNT))
     for index, (weights, mean) in enumerate(solutions[:VALIDATION_FOLD]):
-        rows = features.is_shown[index]
+        rows = features.is_in_history[index]
         scores = (features.values[rows] - mean) @ weights
         products = scores * average_targets(fold == index)[rows]
         moments += [x.sum(axis=1) for x in (products, products**2, scores**2)]
     covariance, product_squares, variance = moments
-    explained = (covariance.clip(min=0) ** 2 / (variance + 1e-30)).reshape(
-        -1, VIEW_COUNT, TARGET_COUNT
-    )
-    best = np.tile(explained.sum(axis=1).argmax(axis=0), VIEW_COUNT)  # a penalty for each target
+    explained = covariance.clip(min=0) ** 2 / (variance + 1e-30)
+    explained = explained.reshape(-1, LAG_COUNT, TARGET_COUNT)
+    best = np.tile(explained.sum(axis=1).argmax(axis=0), LAG_COUNT)  # a penalty for each target
     column = np.arange(len(best))
     is_significant = (covariance > MIN_Z_SCORE * np.sqrt(product_squares))[best, column]
     chosen = np.stack([weights[best, :, column].T for weights, _ in solutions])
@@ -131,26 +133,26 @@ def fit_text(
     for index in range(VALIDATION_FOLD + 1):
         of_notes = features.values @ chosen[index] + offsets[index]
         rows = fold[query] == index
-        scores[rows] = of_notes.reshape(note_count, VIEW_COUNT, -1)[note[rows], view[rows]]
+        scores[rows] = of_notes.reshape(note_count, LAG_COUNT, -1)[note[rows], lag[rows]]
     # Ridge scores are shrunk. They are compared with the forecast, so they need their full scale.
-    pooled = _sum_by_view(noted, scores * weight[:, None])[is_training]
-    presence = _sum_by_view(noted, weight[:, None])[is_training]
+    pooled = _sum_by_lag(note_pairs, scores * weight[:, None])[is_training]
+    presence = _sum_by_lag(note_pairs, weight[:, None])[is_training]
     slope = (pooled * presence * centered[is_training, None]).sum(axis=0)
     slope = (slope / ((pooled**2).sum(axis=0) + 1e-12)).clip(min=0)
     mean_target[0] = 0  # the model's bias is no effect of a text
-    terms = noted.compute_text_terms(scores * slope[view] + mean_target, ranges)
-    columns = _sum_by_view(noted, terms).reshape(len(fold), -1) * is_significant
-    biases = offsets[-2:] * slope.ravel() + np.tile(mean_target, VIEW_COUNT)
+    terms = note_pairs.compute_text_terms(scores * slope[lag] + mean_target, ranges)
+    columns = _sum_by_lag(note_pairs, terms).reshape(len(fold), -1) * is_significant
+    biases = offsets[-2:] * slope.ravel() + np.tile(mean_target, LAG_COUNT)
     return TextFit(columns, chosen[-2:] * slope.ravel(), biases)
 
 
 def fit_timing(
-    noted: NoteQueryPairs,
+    note_pairs: NoteQueryPairs,
     residual: Float[np.ndarray, " queries"],
     fold: Int[np.ndarray, " queries"],
 ) -> tuple[Float[np.ndarray, " queries"], Float[np.ndarray, "2 knots"]]:
     """Returns out-of-fold corrections, and the weights of the last two models."""
-    query, _, knot, weight = noted.timing
+    query, _, knot, weight = note_pairs.timing
     design = scipy.sparse.csr_array((weight, (query, knot)), (len(fold), len(TIMING_KNOTS)))
     parts = [(design[fold == i], residual[fold == i]) for i in range(VALIDATION_FOLD + 1)]
     grams = np.stack([(x.T @ x).toarray() for x, _ in parts])
@@ -168,7 +170,7 @@ def fit_timing(
         predictions[fold == index] = x @ solutions[index]
     best = ((residual[:, None] - predictions)[fold < VALIDATION_FOLD] ** 2).sum(axis=0).argmin()
     column = predictions[:, best].clip(residual.min(initial=0), residual.max(initial=0))
-    return column * noted.units[:, 0], np.stack(solutions[-2:])[..., best]
+    return column * note_pairs.units[:, 0], np.stack(solutions[-2:])[..., best]
 
 
 @functools.cache
@@ -180,13 +182,13 @@ def _get_timing_factor() -> Float[np.ndarray, "knots rank"]:
     return (basis * np.sqrt(variances.clip(min=0)))[:, variances > 2e-3 * variances.max()]
 
 
-def _sum_by_view(
-    noted: NoteQueryPairs, values: Float[np.ndarray, "entries width"]
-) -> Float[np.ndarray, "queries views width"]:
-    cell = noted.views.query * VIEW_COUNT + noted.views.column
-    size = len(noted.rows) * VIEW_COUNT
+def _sum_by_lag(
+    note_pairs: NoteQueryPairs, values: Float[np.ndarray, "entries width"]
+) -> Float[np.ndarray, "queries lags width"]:
+    cell = note_pairs.lag_basis.query * LAG_COUNT + note_pairs.lag_basis.column
+    size = len(note_pairs.rows) * LAG_COUNT
     sums = np.column_stack([np.bincount(cell, column, size) for column in values.T])
-    return sums.reshape(len(noted.rows), VIEW_COUNT, -1)
+    return sums.reshape(len(note_pairs.rows), LAG_COUNT, -1)
 
 
 def _find_principal_axes(x: Float[np.ndarray, "notes width"]) -> Float[np.ndarray, "width rank"]:

@@ -65,7 +65,7 @@ class BatchStore:
         )
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     """Consecutive rows of a `BatchedFrame`, with a function that reads each column."""
 
     row_count: int
@@ -77,7 +77,7 @@ class Batch(NamedTuple):
 class BatchedFrame:
     """It has a DataFrame's `len`, `columns` and `dtypes`. Cells are read a batch at a time."""
 
-    batches: Sequence[Batch]
+    batches: Sequence[RowBatch]
     dtypes: pd.Series
 
     def __len__(self) -> int:
@@ -89,7 +89,7 @@ class BatchedFrame:
         return self.dtypes.index
 
     def iterate_frames(self, columns: Sequence[str] | None = None) -> Iterator[pd.DataFrame]:
-        """By default, with all the columns and the index."""
+        """Reads each batch, with only the `columns`, or by default with all and the index."""
         return (self._read_batch(batch, columns) for batch in self.batches)
 
     def take_rows(self, rows: RowIndices, columns: Sequence[str] | None = None) -> pd.DataFrame:
@@ -106,12 +106,12 @@ class BatchedFrame:
     def select_rows(self, mask: RowMask) -> "BatchedFrame":
         """Returns the rows in `mask`, without reading any cell."""
 
-        def select_batch(batch: Batch, kept: np.ndarray) -> Batch:
+        def select_batch(batch: RowBatch, kept: np.ndarray) -> RowBatch:
             def read_kept(read: ColumnReader) -> pd.Series:
                 return read()[kept].reset_index(drop=True)
 
             readers = {name: functools.partial(read_kept, x) for name, x in batch.readers.items()}
-            return Batch(int(kept.sum()), lambda: batch.read_index()[kept], readers)
+            return RowBatch(int(kept.sum()), lambda: batch.read_index()[kept], readers)
 
         batches = list(map(select_batch, self.batches, np.split(mask, self._offsets[1:-1])))
         return BatchedFrame([batch for batch in batches if batch.row_count] or batches, self.dtypes)
@@ -131,7 +131,7 @@ class BatchedFrame:
         dtypes |= {name: build(slice(0, 0)).dtype for name, build in builders.items()}
         return BatchedFrame(batches, pd.Series(dtypes, dtype=object))
 
-    def _read_batch(self, batch: Batch, columns: Sequence[str] | None) -> pd.DataFrame:
+    def _read_batch(self, batch: RowBatch, columns: Sequence[str] | None) -> pd.DataFrame:
         cells = {}
         rows = pd.RangeIndex(batch.row_count)
         for name in self.columns if columns is None else columns:
@@ -161,7 +161,7 @@ def join_frames(frames: Iterable[pd.DataFrame], store: BatchStore) -> pd.DataFra
         for name, cells in frame.reset_index(drop=True).items():
             readers[name] = store.store_cells(cells)
             dtypes.setdefault(name, []).append(_get_dtype(cells))
-        batches.append(Batch(len(frame), store.store_cells(frame.index), readers))
+        batches.append(RowBatch(len(frame), store.store_cells(frame.index), readers))
     if not batches:
         return first_frames[0]
     common = {name: _find_common_dtype(found, len(batches)) for name, found in dtypes.items()}

@@ -41,6 +41,7 @@ class DuplicateMerger:
         self._examples: list[pd.DataFrame] = []
 
     def __call__(self, repeats: Repeats) -> Float[np.ndarray, " groups"]:
+        """Returns one value for each group, by the rule in `config.duplicates`."""
         sizes = repeats.sizes
         groups = np.flatnonzero(sizes > 1)
         if not len(groups):

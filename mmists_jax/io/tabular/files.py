@@ -164,9 +164,8 @@ def _find_non_data_rows(raw_table: RawTable, time_column: str) -> Bool[np.ndarra
     """Blank rows, and headers that repeat in concatenated files."""
     is_non_data = raw_table.find_blank_cells(time_column)
     cells = raw_table.frame[time_column]
-    is_header = cells.dtype.kind not in "biufmM" and (cells == time_column).to_numpy(
-        bool, na_value=False
-    )
+    is_text = cells.dtype.kind not in "biufmM"
+    is_header = is_text and (cells == time_column).to_numpy(bool, na_value=False)
     is_non_data = is_non_data | is_header
     if is_non_data.any():
         candidates = raw_table.select_rows(is_non_data)

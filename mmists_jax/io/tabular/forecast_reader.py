@@ -43,8 +43,8 @@ def read_forecasts(
     numeric_columns = [query, *columns.values(), *filter(None, [raw_table.find_column("time")])]
     mark = detect_decimal_mark(raw_table, numeric_columns, parsing_config)
 
-    given_indices = pd.Index(parse_numbers(raw_table, query, mark)[0])
-    position = pd.Index(indices * 1.0).get_indexer(given_indices)
+    row_indices = pd.Index(parse_numbers(raw_table, query, mark)[0])
+    position = pd.Index(indices * 1.0).get_indexer(row_indices)
     if (position < 0).any():
         problem = f"is not a query of the scored split; {_SAME_EXPORT}"
         raw_table.raise_cell_error(query, position < 0, problem)
@@ -82,9 +82,9 @@ def _check_keys(raw_table: RawTable, samples: WindowSet, position: RowIndices, m
         ("variable", samples.table.variables, queries.variable, _normalise_names),
     ]:
         if column := raw_table.find_column(key):
-            given = raw_table.read_categories(column)
+            row_names = raw_table.read_categories(column)
             expected = normalise(names)[indices[position]]
-            differing[column] = normalise(given.categories)[given.codes] != expected
+            differing[column] = normalise(row_names.categories)[row_names.codes] != expected
     for column, differs in differing.items():
         if (faulty := differs & ~raw_table.find_blank_cells(column)).any():
             problem = f"is not this query's {column}; {_SAME_EXPORT}, or leave the column out"

@@ -35,9 +35,9 @@ class OutputColumns:
     @staticmethod
     def parse_options(quantiles: Any, thresholds: Any) -> "OutputColumns":
         """Validates the arguments `quantiles` and `thresholds`. Either may be None."""
-        given = DEFAULT_LEVELS if quantiles is None else np.ravel(quantiles).tolist()
+        requested = DEFAULT_LEVELS if quantiles is None else np.ravel(quantiles).tolist()
         try:
-            levels = sorted(set(_LEVELS.validate_python(given)))
+            levels = sorted(set(_LEVELS.validate_python(requested)))
         except pydantic.ValidationError as error:
             raise InputError(
                 "--quantiles takes levels strictly between 0 and 1, such as 0.025 and 0.975, not "

@@ -75,9 +75,8 @@ def check_parts_are_one_series(
     spans = pd.concat(pd.Series(t).groupby(keys).agg(["min", "max"]) for t, *keys in columns)
     spans = spans.groupby(level=[0, 1]).agg({"min": "min", "max": "max"}).sort_values("min")
     earlier_end = spans.groupby(level=0)["max"].cummax().groupby(level=0).shift()
-    if (
-        is_overlapping := earlier_end > spans["min"] + MAX_OVERLAP * (spans["max"] - spans["min"])
-    ).any():
+    is_overlapping = earlier_end > spans["min"] + MAX_OVERLAP * (spans["max"] - spans["min"])
+    if is_overlapping.any():
         part = next(raw_table.iterate_batches()).frame.index.levels[0][is_overlapping.idxmax()[1]]
         remedy = "pass --id-from-file-name, or add an id column"
         if raw_table.partition_columns:

@@ -165,7 +165,7 @@ class RawTable:
         return self._texts[column]
 
     def find_blank_cells(self, column: str) -> RowMask:
-        """Not for a batched table."""
+        """Returns the cells of `column` that are null or empty. Not for a batched table."""
         if self.frame[column].dtype.kind in "biufmM":
             return self.frame[column].isna().to_numpy(bool)
         return (self.get_text(column) == "").to_numpy(bool)
@@ -243,7 +243,7 @@ class RawTable:
         return f"{label[1]} of {label[0]}" if self.has_parts else str(label)
 
     def select_rows(self, rows: RowMask) -> "RawTable":
-        """The unnamed columns are left out."""
+        """Returns the table with only the marked `rows`. Unless all are, it drops `unnamed`."""
         if rows.all():
             return self
         return dataclasses.replace(self, cells=self._select_cells(rows), unnamed=())

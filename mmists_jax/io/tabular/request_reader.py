@@ -158,7 +158,7 @@ def _read_query_table(
         row_origins = read_origin_column(raw_table, origin_column, table, task, config)
         origins = row_origins.select_distinct() if origin is None else origins
         rows = np.arange(len(record))
-        window = queries.locate_own_origins(origin_column, row_origins, origins, task)
+        window = queries.locate_row_origins(origin_column, row_origins, origins, task)
         rows, window = queries.select_valid_pairs(table, task, origins, rows, window, window)
     else:
         if origin is None:
@@ -230,7 +230,7 @@ class _QueryRows:
         is_unseen = np.isnan(last) & np.isfinite(first)
         return Origins(origins.record, np.where(is_unseen, first, origins.time), ~is_unseen)
 
-    def locate_own_origins(
+    def locate_row_origins(
         self, column: str, row_origins: Origins, origins: Origins, task: Task
     ) -> RowIndices:
         """The index in `origins` of each row's own origin, which is in `column`."""

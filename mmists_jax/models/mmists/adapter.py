@@ -18,7 +18,7 @@ _GAP_SIDES = np.sign(np.arange(GAP_COUNT) + 0.5 - MEDIAN_KNOT, dtype=np.float32)
 
 
 class PriorAdapter(nnx.Module):
-    """Its output starts near 0, where the forecast is the prior's."""
+    """A residual MLP on the prior's forecasts. At initialisation it barely changes them."""
 
     def __init__(
         self, factory: LayerFactory, example_queries: QueryList, anchor_count: int
@@ -32,6 +32,7 @@ class PriorAdapter(nnx.Module):
         self.hidden = factory.create_linear(width, width)
         self.output = factory.create_linear(width, 6 + GAP_COUNT + anchor_count, 0.03)
         if example_queries.known_future_effects is not None:
+            # The gains of the known-future effects. Checkpoints store them under this name.
             self.plan_gains = factory.create_linear(
                 width, example_queries.known_future_effects.shape[1], 0.03
             )
@@ -43,6 +44,10 @@ class PriorAdapter(nnx.Module):
         anchors: Float[Tensor, "cells anchors"],
         queries: QueryList,
     ) -> tuple[Float[Array, " queries"], Float[Array, "queries knots"]]:
+        """Returns each query's mean and knots, with the arguments of `Predictor.__call__`.
+
+        `queries.prior` must hold the prior's forecasts.
+        """
         assert queries.prior is not None
         knots = jnp.asarray(queries.prior.knots)
         scale = queries.correction_scale[:, None]

@@ -76,6 +76,7 @@ class MMISTS(nnx.Module):
             self.gate = Gate(factory)
 
     def __call__(self, batch: Batch) -> Output:
+        """Encodes the series, fuses in any MLLM tokens, and forecasts each query."""
         chex.assert_equal_shape_prefix([batch.slot, batch.summary, batch.anchors], 2)
         chex.assert_equal_shape_prefix(jax.tree.leaves(batch.queries), 1)
         h = self.encode_series(batch)

@@ -40,10 +40,13 @@ UNSTRUCTURED_SETTINGS: dict[str, Any] = {
 
 
 def map_members(function: Callable[[Any], Any], members: Any) -> Any:
-    """A CPU takes members in turn, which keeps to its cache; an accelerator takes all at once."""
+    """Maps `function` over the first axis of `members`, which is that of an ensemble.
+
+    A CPU takes them in turn, to stay within its cache. An accelerator takes all at once.
+    """
     if len(jax.tree.leaves(members)[0]) == 1:
-        only = function(jax.tree.map(lambda x: x[0], members))
-        return jax.tree.map(lambda x: x[None], only)
+        result = function(jax.tree.map(lambda x: x[0], members))
+        return jax.tree.map(lambda x: x[None], result)
     if jax.default_backend() == "cpu":
         return jax.lax.map(function, members)
     return jax.vmap(function)(members)
@@ -55,19 +58,25 @@ def _get_programs(structure: Hashable) -> dict[Hashable, Any]:
 
 
 class Network:
-    """One vector, not a tree of a hundred arrays, makes a step quick to compile and dispatch.
+    """MM-ISTS as compiled functions of a flat weight vector for each member of an ensemble.
 
-    The Flax modules are built on first use, which a forecast from a stored program never makes.
+    One vector, not a tree of a hundred arrays, makes a step quick to compile and dispatch. The Flax
+    modules are built on first use, so a forecast from a stored program never builds them.
+
+    Args:
+        batcher: Defines the architecture's settings and the inputs' shapes.
+        seed: Determines the initial weights.
+        devices: Where it runs. The default is JAX's default device at construction.
     """
 
     def __init__(self, batcher: Batcher, seed: int, devices: Devices | None = None) -> None:
         self.devices = devices or Devices(jax.local_devices()[:1])
         self.batcher = dataclasses.replace(batcher, slices=self.devices.count)
         self._seed = seed
-        self._like = batcher.build_example_batch()
+        self._example_batch = batcher.build_example_batch()
         # Without the settings that change only the inputs' values, or nothing in the network.
         config = dataclasses.replace(batcher.config, **UNSTRUCTURED_SETTINGS)
-        key = "shapes", config, jax.tree.map(np.shape, self._like)
+        key = "shapes", config, jax.tree.map(np.shape, self._example_batch)
         shapes = json.loads(read_or_compute(key, lambda: json.dumps(self._list_shapes()).encode()))
         self.shapes = {name: tuple(shape) for name, shape in shapes}
         self._edges = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
@@ -83,10 +92,13 @@ class Network:
         config = self.batcher.config
         random = np.random.default_rng(self._seed)
         generators = [random, *random.spawn(config.member_count - 1)]
-        return [PureModule(MMISTS(config, self._like, generator)) for generator in generators]
+        return [
+            PureModule(MMISTS(config, self._example_batch, generator)) for generator in generators
+        ]
 
     @functools.cached_property
     def initial(self) -> Ensemble:
+        """The randomly initialised weights of each member."""
         arrays = (jax.device_get(list(member.initial.values())) for member in self._members)
         return np.stack([np.concatenate(member, axis=None) for member in arrays])
 
@@ -96,7 +108,10 @@ class Network:
     def compile_program(
         self, name: Hashable, function: Callable[..., Any], *shardings: Any
     ) -> Callable[..., Any]:
-        """`name` and the network's structure must determine `function`."""
+        """Returns `function` compiled for the devices, with `shardings` for its arguments.
+
+        The result is cached, so `name` and the network's structure must determine `function`.
+        """
 
         def build_program() -> Any:
             if self.devices.count == 1:
@@ -113,6 +128,7 @@ class Network:
         return programs[name]
 
     def unflatten_weights(self, weights: Weights) -> dict[str, Any]:
+        """Splits one member's vector into parameters by name. For NumPy, these are views."""
         assert weights.shape == (self._edges[-1],)
         parts = (np if isinstance(weights, np.ndarray) else jnp).split(weights, self._edges[:-1])
         return {
@@ -135,6 +151,7 @@ class Network:
         return members[0] if len(members) == 1 else jax.tree.map(lambda *x: np.stack(x), *members)
 
     def from_arrays(self, arrays: dict[str, np.ndarray]) -> Ensemble:
+        """Joins weights by name into one vector for each member: the inverse of `to_arrays`."""
         members = self.batcher.config.member_count
         return np.concatenate([arrays[name].reshape(members, -1) for name in self.shapes], axis=1)
 
@@ -150,9 +167,11 @@ class Network:
         return inherited
 
     def build_model(self, weights: Weights) -> "MMISTS":
+        """Returns the Flax module with one member's `weights`."""
         return self._members[0].build_model(self.unflatten_weights(weights))
 
     def apply_model(self, weights: Weights, batch: Batch) -> Output:
+        """Runs one member on `batch`. It is a pure function, which JAX can differentiate."""
         return self.build_model(weights)(batch)
 
     def _average_members(self, ensemble: Ensemble, batch: Batch) -> Output:
@@ -163,8 +182,8 @@ class Network:
         """Compiles or loads the forward pass, by running it on an empty batch once."""
 
         def run_empty_batch() -> None:
-            nothing = WindowSet.build_empty(self.batcher.task.variables)
-            batch = np.arange(0), *self._prepare_batch(nothing, self.batcher.layout, store)
+            no_samples = WindowSet.build_empty(self.batcher.task.variables)
+            batch = np.arange(0), *self._prepare_batch(no_samples, self.batcher.layout, store)
             jax.block_until_ready(next(self.iterate_outputs(weights, [batch])))
 
         self.share_program(("prepared", self.batcher.layout, store is None), run_empty_batch)
@@ -178,8 +197,9 @@ class Network:
         return batch, targets
 
     def iterate_batches(self, samples: WindowSet, store: TokenStore | None) -> Iterator[Prepared]:
-        for layout, batched in self.batcher.plan_batches(samples, store):
-            yield batched, *self._prepare_batch(samples[batched], layout, store)
+        """Yields the indices in `samples`, the inputs and the targets of each batch."""
+        for layout, indices in self.batcher.plan_batches(samples, store):
+            yield indices, *self._prepare_batch(samples[indices], layout, store)
 
     def iterate_outputs(
         self, weights: Ensemble, batches: Iterable[Prepared]
@@ -187,8 +207,8 @@ class Network:
         """Each batch's samples, targets and output. The next is built while the device works."""
         weights = self.devices.put_arrays(weights, self.devices.replicated)
         outputs = (
-            (batched, targets, Output(*self._forward(weights, batch)))
-            for batched, batch, targets in batches
+            (indices, targets, Output(*self._forward(weights, batch)))
+            for indices, batch, targets in batches
         )
         return iterate_with_lookahead(outputs, 4)
 
@@ -199,17 +219,19 @@ class Network:
         store: TokenStore | None,
         batches: Iterable[Prepared] | None = None,
     ) -> Forecasts:
-        """`batches` are those of `iterate_batches`, if the caller has kept them."""
+        """Returns the ensemble's mean forecasts of `samples`, in the data's units.
+
+        `batches` are those of `iterate_batches`, if the caller has kept them.
+        """
         offsets = compute_offsets(samples.count_rows("queries"))
         knot_count = len(KNOT_LEVELS if self.batcher.config.distribution else DEFAULT_LEVELS)
         standard = np.empty((offsets[-1], 1 + knot_count))
         batches = batches or self.iterate_batches(samples, store)
-        for batched, targets, output in self.iterate_outputs(weights, batches):
-            rows, _ = expand_ranges(offsets[batched], offsets[batched + 1])
+        for indices, targets, output in self.iterate_outputs(weights, batches):
+            rows, _ = expand_ranges(offsets[indices], offsets[indices + 1])
             in_series_units = np.column_stack([output.point, output.knots])
-            standard[rows] = (in_series_units * targets.scale[:, None] + targets.center[:, None])[
-                : len(rows)
-            ]
+            padded = in_series_units * targets.scale[:, None] + targets.center[:, None]
+            standard[rows] = padded[: len(rows)]
         queries = samples.gather_queries()
         scaling = self.batcher.task.scaling
         standard *= scaling.scale[queries.variable, None]

@@ -12,7 +12,7 @@ from mmists_jax.runtime.devices import Tensor
 
 
 class Predictor(nnx.Module):
-    """Returns each query's point forecast and knots, in a model without the prior."""
+    """The predictor of a model without the prior."""
 
     def __init__(
         self, factory: LayerFactory, query_features: int, anchors: int, has_distribution: bool
@@ -33,6 +33,14 @@ class Predictor(nnx.Module):
         anchors: Float[Tensor, "cells anchors"],
         queries: QueryList,
     ) -> tuple[Float[Array, " queries"], Float[Array, "queries knots"]]:
+        """Returns each query's point forecast and knots, in its series' units.
+
+        Args:
+            h: H[n], the features of each variable of each sample.
+            phi: The time embedding of each query.
+            anchors: Levels of each history, such as its last value, that a forecast mixes.
+            queries: Each query's row of `h`, and its features.
+        """
         h = normalise_rms(h)
         query_term = self.from_query(jnp.concatenate([phi, queries.features], axis=1))
         variable_term = self.from_variable(h)[queries.cell]

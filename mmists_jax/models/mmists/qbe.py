@@ -22,6 +22,7 @@ class QBELayer(nnx.Module):
         tokens: Float[Array, "tokens width"],
         mask: Bool[Tensor, " tokens"],
     ) -> Float[Array, "variables width"]:
+        """Returns `queries`, updated from the `tokens` that `mask` marks."""
         normal = normalise_rms(queries)
         queries = queries + self.self_attention(normal, normal)[0]
         queries = queries + self.cross_attention(normalise_rms(queries), tokens, mask)[0]
@@ -44,6 +45,7 @@ class QBE(nnx.Module):
         time_embedding: Float[Array, "tokens width"],
         mask: Bool[Tensor, " tokens"],
     ) -> Float[Array, "variables width"]:
+        """Returns one sample's H_mm. `mask` is False for padding, which follows the tokens."""
         projected = normalise_rms(self.projection(tokens)) + time_embedding
         if not self.layers:  # the paper's variant without a QBE: every variable gets the last token
             return jnp.tile(projected[mask.sum() - 1], (self.variables, 1))

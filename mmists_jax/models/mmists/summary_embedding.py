@@ -20,5 +20,6 @@ class SummaryEmbedding(nnx.Module):
     def __call__(
         self, summary: Float[Tensor, "samples variables features"]
     ) -> Float[Array, "samples variables width"]:
+        """Returns the term that `summary` adds to each variable's features."""
         shared = self.shared(summary)
         return shared + compute_einsum("bnf,nfd->bnd", summary, self.own_kernel[...], self.dtype)

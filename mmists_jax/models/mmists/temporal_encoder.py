@@ -20,7 +20,7 @@ from mmists_jax.runtime.devices import Tensor
 
 
 class TemporalEncoder(nnx.Module):
-    """Returns h[n], the mean of the outputs at the prompt token and the valid positions."""
+    """Encodes each history as one vector, h[n]."""
 
     def __init__(self, factory: LayerFactory, inputs: int, layers: int) -> None:
         self.value_embedding = factory.create_linear(inputs)
@@ -33,6 +33,14 @@ class TemporalEncoder(nnx.Module):
         values: Float[Tensor, "sequences length inputs"],
         mask: Bool[Tensor, "sequences length"],
     ) -> Float[Array, "sequences width"]:
+        """Returns the mean of the outputs at the prompt token and the valid positions.
+
+        Args:
+            prompt: The embedding of each sequence's variable.
+            phi: The time embedding of each token.
+            values: The features of each token's observations.
+            mask: False for padding.
+        """
         z = mask[..., None] * phi + self.value_embedding(values)
         z = jnp.concatenate([prompt[:, None], z], axis=1)
         valid = jnp.concatenate([jnp.ones((len(mask), 1), bool), mask], axis=1)

@@ -15,6 +15,7 @@ class VariableEncoder(nnx.Module):
     def __call__(
         self, h: Float[Array, "*samples variables width"]
     ) -> Float[Array, "*samples variables width"]:
+        """Returns H_ists, in which each variable has attended to the others of its sample."""
         for layer in self.layers:
             h = layer(h)
         return h

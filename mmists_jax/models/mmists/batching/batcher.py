@@ -42,7 +42,10 @@ from mmists_jax.models.mmists.features.history import (
     standardise_histories,
     summarise_histories,
 )
-from mmists_jax.models.mmists.features.known_future import build_plan_inputs, compute_query_signals
+from mmists_jax.models.mmists.features.known_future import (
+    build_known_future_inputs,
+    compute_query_signals,
+)
 from mmists_jax.models.mmists.features.queries import encode_context, encode_queries
 from mmists_jax.models.mmists.inputs import Batch, PriorInputs, QueryList, Tokens
 from mmists_jax.runtime.arrays import AnyArray, get_namespace, pad_rows
@@ -91,7 +94,7 @@ class Batcher:
     def build_batch(
         self, samples: WindowSet, layout: Layout, store: TokenStore | None
     ) -> tuple[Batch, Targets]:
-        """Takes all three steps on the host."""
+        """Builds a batch on the host: `describe_windows`, `read_rows` and `compute_batch`."""
         windows = self.describe_windows(samples, layout, store)
         return self.compute_batch(windows, self.read_rows(samples, windows, layout, store), layout)
 
@@ -116,7 +119,10 @@ class Batcher:
         token_share: float = 1.0,
         reflection: Reflection | None = None,
     ) -> WindowIndices:
-        """Only the leading `token_share` of a full batch can have tokens."""
+        """Returns the row ranges and context of `samples`, padded to `layout`.
+
+        Only the leading `token_share` of a full batch can have tokens.
+        """
         padded = self.pad_layout(layout)
         tokens = None
         signals = None
@@ -166,7 +172,10 @@ class Batcher:
     def compute_batch(
         self, windows: WindowIndices, rows: GatheredRows, layout: Layout
     ) -> tuple[Batch, Targets]:
-        """Runs in NumPy, or is compiled for a device with float64 enabled."""
+        """Computes the model's inputs and targets from the gathered `rows`.
+
+        It runs in NumPy, or is compiled for a device with float64 enabled.
+        """
         task = self.task
         config = self.config
         layout = self.pad_layout(layout)
@@ -193,11 +202,13 @@ class Batcher:
         prior = rows.prior and self._standardise_prior(rows.prior, queries, scales, cell)
         query_list = QueryList(cell, lead_time, query_features, correction_scale, season, prior)
         if windows.known_future_signals is not None:
-            plans = build_plan_inputs(
+            known_future = build_known_future_inputs(
                 windows.known_future_signals[: len(cell)], queries, raw, scales, task
             )
-            features = xp.hstack([query_features, plans.features])
-            query_list = query_list._replace(features=features, known_future_effects=plans.effects)
+            features = xp.hstack([query_features, known_future.features])
+            query_list = query_list._replace(
+                features=features, known_future_effects=known_future.effects
+            )
 
         value = task.scaling.standardise_values(queries.value, queries.variable)
         # A history that is extreme throughout says nothing about the others.

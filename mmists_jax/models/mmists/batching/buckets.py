@@ -26,7 +26,7 @@ def fill_buckets(
 ) -> tuple[tuple[Sequences, ...], Int[AnyArray, "batch variables"]]:
     """The buckets and each history's slot in them. Slots are assigned by decreasing length.
 
-    GatheredRows of samples past `layout.samples` are padding, and are dropped.
+    Rows of samples past `layout.samples` are padding, and are dropped.
     """
     xp = get_namespace(time)
     variables = history.counts.shape[1]

@@ -30,10 +30,9 @@ class WindowIndices(NamedTuple):
     queries: Int[AnyArray, "samples 2"]
     prior_row: Int[AnyArray, " samples"]
     context: Float[AnyArray, "samples context"]
-    tokens: (
-        Int[AnyArray, "token_samples 2"] | None
-    )  # a row range; (0, -1) for a sample without tokens
-    known_future_signals: Float[AnyArray, "queries plans 2 signals"] | None
+    # A range of the store's rows; (0, -1) for a sample without tokens.
+    tokens: Int[AnyArray, "token_samples 2"] | None
+    known_future_signals: Float[AnyArray, "queries known_future 2 signals"] | None
     reflection: Reflection | None
 
 

@@ -1,4 +1,4 @@
-"""Features of known-future variables. A query's depend on the planned rows up to its own time.
+"""Features of known-future variables. A query's depend on their rows up to its own time.
 
 A row may set a level that holds, as a price does, or be an impulse, as a dose is. Both readings
 are smoothed over several time scales, and training finds which of them matters.
@@ -24,10 +24,12 @@ LEVEL_COLUMNS = slice(1, 2 + len(TIME_SCALES))  # of the signals
 MAX_EFFECT = 20
 MIN_DECAY = 1e-12  # an earlier row with less weight than this is left out of a state
 
-States = Float[np.ndarray, "2 rows scales"]  # the smoothed level, and the decayed sum of impulses
+SmoothingStates = Float[
+    np.ndarray, "2 rows scales"
+]  # the smoothed level, and the decayed sum of impulses
 
 
-class PlanInputs(NamedTuple):
+class KnownFutureInputs(NamedTuple):
     """What the model reads of the known-future variables, for each query."""
 
     features: Float[AnyArray, "rows features"]
@@ -36,8 +38,8 @@ class PlanInputs(NamedTuple):
 
 def compute_query_signals(
     samples: WindowSet, task: Task
-) -> Float[np.ndarray, "rows plans 2 signals"]:
-    """Each plan's signals at each query's time, and at its series' last observation."""
+) -> Float[np.ndarray, "rows known_future 2 signals"]:
+    """Each known-future variable's signals at each query, and at its series' last observation."""
     history = samples.gather_histories()
     queries = samples.gather_queries()
     record, origin = (samples.windows[name][queries.sample] for name in ("record", "origin"))
@@ -52,14 +54,18 @@ def compute_query_signals(
     return np.array(signals).transpose(2, 0, 1, 3)
 
 
-def build_plan_inputs(
-    signals: Float[AnyArray, "rows plans 2 signals"],
+def build_known_future_inputs(
+    signals: Float[AnyArray, "rows known_future 2 signals"],
     queries: Queries,
     history: Histories,
     scales: SeriesScales,
     task: Task,
-) -> PlanInputs:
-    """An effect is a plan's change since the series' last observation, absolute or proportional."""
+) -> KnownFutureInputs:
+    """Returns the features and effects of each query, from its `signals`.
+
+    An effect is a known-future variable's change since the series' last observation, either
+    absolute or proportional.
+    """
     xp = get_namespace(signals)
     cell = (queries.sample, queries.variable)
     scale = scales.scale[cell][:, None]
@@ -75,15 +81,15 @@ def build_plan_inputs(
         relative_change = change[:, LEVEL_COLUMNS] / (size + 0.025)
         features += [now, change[:, 1:], relative_change]
         effects += [change[:, 1:] / scale, relative_change * level / scale]
-    squashed = 2 * compute_asinh(xp.hstack(features + effects).clip(-1e6, 1e6) / 2)
+    compressed = 2 * compute_asinh(xp.hstack(features + effects).clip(-1e6, 1e6) / 2)
     bounded = xp.hstack(effects).clip(-MAX_EFFECT, MAX_EFFECT)
-    return PlanInputs(squashed.astype(np.float32), bounded.astype(np.float32))
+    return KnownFutureInputs(compressed.astype(np.float32), bounded.astype(np.float32))
 
 
 def compute_signals(
     table: Table, task: Task, position: int, record: RowIndices, time: RowFloats
 ) -> Float[np.ndarray, "rows signals"]:
-    """The recency of the last planned row, its value, the smoothed levels and the impulses."""
+    """The recency of the last known-future row, its value, the smoothed levels and the impulses."""
     scaling = task.scaling
     scales = task.horizon * TIME_SCALES[None]
     variable = get_variable_indices(task.known_future, task.variables)[position]
@@ -117,10 +123,10 @@ def _get_states(
     table: Table,
     scales: Float[np.ndarray, "1 scales"],
     default_value: Float[np.ndarray, " variables"],
-) -> States:
+) -> SmoothingStates:
     """The states just after each row, computed once for a table."""
     cache = table.cache
-    key = ("plan states", scales.tobytes(), default_value.tobytes())
+    key = ("known-future states", scales.tobytes(), default_value.tobytes())
     if key not in cache:
         rows = table.known_future_rows
         is_first = np.diff(rows.record, prepend=-1) != 0

@@ -49,11 +49,10 @@ def remove_seasons(
     fit *= (1 - noise_fraction / xp.maximum(fraction, noise_fraction))[:, None]
 
     cell = queries.sample * len(task.variables) + queries.variable
-    target_rows = ((encode_calendar(queries.time, periods) - mean_waves[cell]) * fit[cell]).sum(
-        axis=1
-    )
+    query_waves = encode_calendar(queries.time, periods) - mean_waves[cell]
+    query_season = (query_waves * fit[cell]).sum(axis=1)
     value = history.value - (waves * fit[history.cell]).sum(axis=1).astype(np.float32)
-    return dataclasses.replace(history, value=value), target_rows.astype(np.float32)
+    return dataclasses.replace(history, value=value), query_season.astype(np.float32)
 
 
 def encode_calendar(
