@@ -1,7 +1,5 @@
 """Stores the frozen MLLM's hidden states for every note of a source, or else for every window."""
 
-from typing import Any
-
 from mmists_jax.cli import options, runner
 
 
@@ -21,7 +19,7 @@ def main() -> None:
 
     from embed.extraction import extract_tokens
     from mmists_jax.config import load_config
-    from mmists_jax.embeddings.spec import build_spec
+    from mmists_jax.embeddings.spec import build_spec, locate_store
     from mmists_jax.preprocessing.dataset_builder import load_dataset
     from mmists_jax.runtime.filesystem import check_cache_directory
 
@@ -30,8 +28,8 @@ def main() -> None:
     config = load_config(arguments.config, options.get_source_settings(arguments))
     dataset = load_dataset(config.data)
     spec = build_spec(config, dataset.task, len(dataset.samples.table.notes) > 0)
-    inputs: Any = spec.select_inputs(dataset.samples)
-    extract_tokens(spec, inputs, spec.get_store_directory(inputs, arguments.store), worker=worker)
+    inputs, directory = locate_store(spec, dataset.samples, arguments.store)
+    extract_tokens(spec, inputs, directory, worker=worker)
 
 
 if __name__ == "__main__":

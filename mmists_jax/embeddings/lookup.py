@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from mmists_jax.config import Config
 from mmists_jax.data.dataset import Dataset
@@ -10,7 +9,7 @@ from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.extractor import Extractor, load_extractor
 from mmists_jax.embeddings.readers import MllmStores, StoredNotes, StoredTokens
 from mmists_jax.embeddings.release import Release
-from mmists_jax.embeddings.spec import Spec, build_spec
+from mmists_jax.embeddings.spec import Spec, build_spec, locate_store
 from mmists_jax.embeddings.store import ShuffledStore, TokenStore
 from mmists_jax.errors import format_names
 
@@ -39,8 +38,7 @@ def open_stores(
     spec: Spec, samples: WindowSet, config: Config, root: Path | None, extractor: Extractor | None
 ) -> MllmStores:
     """Opens the store of a complete data set. Without an `extractor`, it must exist already."""
-    inputs: Any = spec.select_inputs(samples)
-    directory = spec.get_store_directory(inputs, root)
+    inputs, directory = locate_store(spec, samples, root)
     if extractor is None:
         store = TokenStore.open_verified_store(directory)
     else:

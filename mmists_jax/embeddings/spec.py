@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -142,6 +142,12 @@ def build_spec(config: Config, task: Task, has_notes: bool, release: Release | N
     if config.embed.get_mllm_mode(has_notes) == "notes":
         return NoteSpec(config.embed, release)
     return EmbeddingSpec(config.embed, config.data.description, task, release)
+
+
+def locate_store(spec: Spec, samples: WindowSet, root: Path | None) -> tuple[Any, Path]:
+    """Returns what `spec` embeds of `samples`, windows or texts, and the directory of its store."""
+    inputs: Any = spec.select_inputs(samples)
+    return inputs, spec.get_store_directory(inputs, root)
 
 
 def _identify_backbone(config: EmbedConfig, release: Release | None) -> str:

@@ -1,6 +1,8 @@
 """From a source's table to a `Dataset`: its splits, windows and task."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from mmists_jax.data import limits, splits
 from mmists_jax.data.dataset import Dataset
 from mmists_jax.data.overlap import Digests, RowMatcher, find_last_known_times
 from mmists_jax.data.samples import WindowSet
-from mmists_jax.data.table import Observations, Table
+from mmists_jax.data.table import Clock, Observations, Table
 from mmists_jax.data.task import Task
 from mmists_jax.data.window_lengths import WindowLengths, parse_window_lengths
 from mmists_jax.data.windows import build_table_windows, confine_queries
@@ -36,6 +38,9 @@ from mmists_jax.runtime import chunks
 
 # The default stride is shortened until there are this many windows.
 MIN_WINDOW_COUNT = 300
+
+# The windows, the split of each, and where each record's splits start.
+SplitWindows = tuple[WindowSet, Int[np.ndarray, " samples"], splits.SplitStarts]
 
 
 class WarmStartConstraints(NamedTuple):
@@ -87,6 +92,20 @@ def build_updated_dataset(config: DataConfig, rows: Table, seen: WarmStartConstr
     return _fit_dataset(config, rows, target_rows, cutoffs, seen.task)
 
 
+def search_stride(
+    config: DataConfig, clock: Clock, cut_windows: Callable[[WindowLengths], SplitWindows]
+) -> tuple[WindowLengths, SplitWindows]:
+    """Returns the first candidate lengths that give `MIN_WINDOW_COUNT` windows, and those windows.
+
+    If no candidate gives that many, it returns the last, which has the shortest stride.
+    """
+    for lengths in parse_window_lengths(config, clock):
+        samples, split, starts = cut_windows(lengths)
+        if len(samples) >= MIN_WINDOW_COUNT:
+            break
+    return lengths, (samples, split, starts)
+
+
 def _fit_dataset(
     config: DataConfig,
     rows: Table,
@@ -94,10 +113,8 @@ def _fit_dataset(
     cutoffs: tuple[float, float] | None,
     parent: Task | None,
 ) -> Dataset:
-    for lengths in parse_window_lengths(config, rows.clock):
-        samples, split, starts = _cut_windows(config, rows, target_rows, cutoffs, lengths)
-        if len(samples) >= MIN_WINDOW_COUNT:
-            break
+    cut_windows = functools.partial(_cut_windows, config, rows, target_rows, cutoffs)
+    lengths, (samples, split, starts) = search_stride(config, rows.clock, cut_windows)
     check_nonempty_splits(config, rows, split, cutoffs, needs_validation=parent is None)
     task = fit_task(config, samples[split == 0], starts, lengths, cutoffs, parent)
     log_dataset_summary(config, task, samples, split)
@@ -145,8 +162,7 @@ def _cut_windows(
     target_rows: Observations,
     cutoffs: tuple[float, float] | None,
     lengths: WindowLengths,
-) -> tuple[WindowSet, Int[np.ndarray, " samples"], splits.SplitStarts]:
-    """The windows, the split of each, and where each record's splits start."""
+) -> SplitWindows:
     if config.benchmark:
         history = lengths.history.length
         horizon = lengths.horizon.length

@@ -1,6 +1,7 @@
 """A backtest's folds. They share one set of windows, so that they can share its tokens."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,15 +13,14 @@ from jaxtyping import Bool, Float
 from mmists_jax.config import DataConfig
 from mmists_jax.data import limits, splits
 from mmists_jax.data.dataset import UNUSED, Dataset
-from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.steps import BacktestGrid
 from mmists_jax.data.table import Observations, Table
 from mmists_jax.data.times import format_time
-from mmists_jax.data.window_lengths import WindowLengths, parse_window_lengths
+from mmists_jax.data.window_lengths import WindowLengths
 from mmists_jax.data.windows import build_table_windows, confine_queries
 from mmists_jax.errors import InputError
 from mmists_jax.io.reading import InputTables, choose_targets, read_source, select_target_rows
-from mmists_jax.preprocessing.dataset_builder import MIN_WINDOW_COUNT
+from mmists_jax.preprocessing.dataset_builder import SplitWindows, search_stride
 from mmists_jax.preprocessing.splitting import choose_cutoffs
 from mmists_jax.preprocessing.summary import log_dataset_summary
 from mmists_jax.preprocessing.tasks import fit_task
@@ -60,10 +60,8 @@ def build_folds(config: DataConfig, tables: InputTables, fold_count: int) -> lis
         test_starts = np.unique(periods[:, 1])
         starts = tuple(np.tile(period, (len(table.ids), 1)) for period in periods)
         descriptions = tuple(f"from {format_time(time, table.clock)}" for time in periods[:, 1])
-    for lengths in parse_window_lengths(config, table.clock):
-        samples = _cut_shared_windows(table, target_rows, test_starts, lengths)
-        if len(samples) >= MIN_WINDOW_COUNT:
-            break
+    cut_windows = functools.partial(_cut_shared_windows, table, target_rows, test_starts)
+    lengths, (samples, _, _) = search_stride(config, table.clock, cut_windows)
 
     folds = []
     first_target = samples.get_first_target_times()
@@ -118,9 +116,9 @@ def _cut_shared_windows(
     target_rows: Observations,
     test_starts: Float[np.ndarray, " periods"],
     lengths: WindowLengths,
-) -> WindowSet:
+) -> SplitWindows:
     """A window has its whole horizon, unless a test period starts within it."""
     starts = np.tile(test_starts, (len(table.ids), 1))
-    samples, _ = build_table_windows(table, target_rows, starts, lengths, BacktestGrid)
+    samples, period = build_table_windows(table, target_rows, starts, lengths, BacktestGrid)
     limits.check_samples(samples)
-    return samples
+    return samples, period, starts

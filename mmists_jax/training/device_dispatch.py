@@ -8,7 +8,11 @@ import jax
 import numpy as np
 
 from mmists_jax.data.samples import WindowSet
-from mmists_jax.models.mmists.batching.layout import Layout, round_up_to_multiple
+from mmists_jax.models.mmists.batching.layout import (
+    Layout,
+    estimate_batch_total,
+    round_up_to_multiple,
+)
 from mmists_jax.models.mmists.batching.rows import (
     GatheredRows,
     SourceColumns,
@@ -62,7 +66,7 @@ class DeviceDispatcher(Dispatcher):
         sizes = samples.count_rows("history")
         count = self.batcher.layout.samples
         sizes = sizes[sizes <= max(count, 8) * max(1, np.median(sizes))]  # outliers pad no others
-        self._capacity = int(count * sizes.mean() + CAPACITY_MARGIN * count**0.5 * sizes.std()) + 1
+        self._capacity = int(estimate_batch_total(sizes, count, CAPACITY_MARGIN)) + 1
         self.program = jax.jit(
             self._compute_stack,
             static_argnums=(0, 1),

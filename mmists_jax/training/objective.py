@@ -13,7 +13,7 @@ from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
 from mmists_jax.evaluation import metrics
 from mmists_jax.io.datasets.registry import is_scored_in_ranges
-from mmists_jax.models.mmists.batching.layout import Layout
+from mmists_jax.models.mmists.batching.layout import Layout, estimate_batch_total
 from mmists_jax.training.dispatch import TargetSampling
 from mmists_jax.training.loss import LossWeights, compute_variable_weights
 
@@ -69,6 +69,5 @@ def _count_drawn_targets(samples: WindowSet, layout: Layout, target_share: float
     """`target_share` of the targets of a large batch, without its padding."""
     if target_share == 1:
         return layout.queries
-    sizes = samples.count_rows("queries")
-    large = layout.samples * sizes.mean() + layout.samples**0.5 * sizes.std()
+    large = estimate_batch_total(samples.count_rows("queries"), layout.samples)
     return math.ceil(target_share * min(layout.queries, math.ceil(large)))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pydantic
@@ -48,8 +49,7 @@ class Layout(pydantic.BaseModel, frozen=True):
         typical = samples[size <= max(batch_size, 8) * np.median(size)]
         lengths = _choose_bucket_lengths(typical, config)
         required_slots = _count_required_slots(typical, config, lengths)[:, 1:]
-        margin = np.sqrt(batch_size) * required_slots.std(axis=0)
-        capacity = batch_size * required_slots.mean(axis=0) + margin
+        capacity = estimate_batch_total(required_slots, batch_size)
         max_slots = required_slots.max(axis=0)
         capacity = np.ceil(capacity.clip(max_slots, batch_size * max_slots)).astype(int)
         cumulative_capacities = np.maximum.accumulate(capacity[:-1].clip(min=1))
@@ -139,6 +139,13 @@ class Layout(pydantic.BaseModel, frozen=True):
             queries=_grow_size(self.queries, sample.count_rows("queries")[0], 4),
             tokens=_grow_size(self.tokens, tokens, 2),
         )
+
+
+def estimate_batch_total(
+    sizes: Int[np.ndarray, " samples *columns"], batch_size: int, margin: float = 1
+) -> Any:
+    """Returns the mean sum of `batch_size` random `sizes`, plus `margin` standard deviations."""
+    return batch_size * sizes.mean(axis=0) + margin * np.sqrt(batch_size) * sizes.std(axis=0)
 
 
 def round_up_to_multiple(divisor: int, minimum: int) -> int:
