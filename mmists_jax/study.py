@@ -42,7 +42,7 @@ def main() -> None:
     runner.prepare_jax()
 
     from mmists_jax.cli.studies import results
-    from mmists_jax.cli.studies.grid import plan_study
+    from mmists_jax.cli.studies.grid import expand_study_grid
 
     if arguments.redraw:
         for path in arguments.redraw:
@@ -52,7 +52,7 @@ def main() -> None:
     from mmists_jax.cli.studies.execution import run_study
 
     settings = options.get_source_settings(arguments)
-    arms = plan_study(
+    arms = expand_study_grid(
         arguments.config, settings, arguments.sources, arguments.variants, arguments.grid
     )
     table = run_study(arms, arguments.seeds, arguments.out, arguments.store, arguments.split)

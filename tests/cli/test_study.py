@@ -7,7 +7,7 @@ import pytest
 from mmists_jax import Forecaster, InputError
 from mmists_jax.cli.studies import execution, figure, results
 from mmists_jax.cli.studies.execution import run_study
-from mmists_jax.cli.studies.grid import plan_study
+from mmists_jax.cli.studies.grid import expand_study_grid
 from mmists_jax.preprocessing.dataset_builder import load_dataset
 from tests.support.commands import NO_PRIOR, assert_fails, run_command
 from tests.support.processes import start_command, wait_for_exit, wait_until
@@ -45,8 +45,10 @@ def test_study_continues_after_divergence(fitted, source, tmp_path):
     files = {"data.path": source[1], "data.notes": source[3]}
     settings = fitted.config.to_settings() | files | NO_PRIOR
     del settings["train.seed"]
-    arms = plan_study([], settings, [], ["default"], ["train.learning_rate=1e30,0.008"])
-    late_mistake = plan_study([], settings | {"data.path": "absent.csv"}, [], ["default"], [])
+    arms = expand_study_grid([], settings, [], ["default"], ["train.learning_rate=1e30,0.008"])
+    late_mistake = expand_study_grid(
+        [], settings | {"data.path": "absent.csv"}, [], ["default"], []
+    )
     with pytest.raises(InputError, match="does not exist"):
         run_study(arms + late_mistake, [0], tmp_path, None, None)
     table = pd.read_csv(tmp_path / "results.csv")
@@ -67,7 +69,7 @@ def test_study_compares_arms_with_same_targets(fitted, vitals):
 
 def test_plan_orders_settings_variant_and_grid():
     settings = {"embed.note_tokens": 128, "model.width": 16}
-    default, other = plan_study(
+    default, other = expand_study_grid(
         ["gdelt"], settings, [], ["default", "no-notes+large"], ["model.heads=8"]
     )
     assert (default.config.embed.note_tokens, default.config.model.width) == (128, 16)
@@ -78,7 +80,7 @@ def test_plan_orders_settings_variant_and_grid():
 def test_plan_crosses_sources_variants_and_grid(tmp_path):
     variants = ["default", "paper+no-qbe"]
     grid = ["model.width=16,64"]
-    arms = plan_study([], {"train.epochs": 2}, ["activity", "physionet"], variants, grid)
+    arms = expand_study_grid([], {"train.epochs": 2}, ["activity", "physionet"], variants, grid)
     assert len({arm.get_run_directory(tmp_path, 0) for arm in arms}) == 8
     assert arms[-1].labels == {"source": "physionet", "variant": variants[1], "model.width": "64"}
     model = arms[-1].config.model
@@ -98,7 +100,7 @@ def test_plan_crosses_sources_variants_and_grid(tmp_path):
 )
 def test_plan_rejects_invalid_options(variants, grid, message):
     with pytest.raises(InputError, match=message):
-        plan_study(["activity"], {}, [], variants, grid)
+        expand_study_grid(["activity"], {}, [], variants, grid)
 
 
 def test_draw_study_chooses_figure_type():
@@ -124,7 +126,9 @@ def test_draw_study_chooses_figure_type():
 def test_study_overwrites_no_results(tmp_path):
     (tmp_path / "results.csv").write_text("mine")
     with pytest.raises(InputError, match="is not a study's"):
-        run_study(plan_study(["activity"], {}, [], ["default"], []), [0], tmp_path, None, None)
+        run_study(
+            expand_study_grid(["activity"], {}, [], ["default"], []), [0], tmp_path, None, None
+        )
 
 
 def test_redraw_rejects_other_tables(tmp_path):

@@ -35,7 +35,7 @@ class Arm:
         return root / "runs" / f"{name},seed={seed}"
 
 
-def plan_study(
+def expand_study_grid(
     base: Sequence[str],
     settings: Mapping[str, Any],
     sources: Sequence[str],
