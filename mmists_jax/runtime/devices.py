@@ -74,6 +74,12 @@ class Devices:
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
 
 
+def get_default_device() -> jax.Device:
+    """Returns the device of a new array, which `jax.default_device` sets for the calling thread."""
+    (device,) = jax.device_put(False).devices()
+    return device
+
+
 def enable_float64() -> AbstractContextManager[Any]:
     """Enables JAX's 64-bit types for the calling thread, within a `with` block."""
     module = jax if hasattr(jax, "enable_x64") else jax.experimental  # it moved in JAX 0.8

@@ -24,7 +24,7 @@ from jax._src.config import persistent_cache_min_compile_time_secs
 from jax.experimental import serialize_executable
 from jaxlib import xla_client
 
-from mmists_jax.runtime.devices import get_compiler_options
+from mmists_jax.runtime.devices import get_compiler_options, get_default_device
 from mmists_jax.runtime.filesystem import delete_oldest_files, get_cache_directory, write_atomically
 
 log = logging.getLogger("mmists")
@@ -129,7 +129,9 @@ class StoredProgram:
 def _select_device(leaves: list[Any]) -> jax.Device:
     committed = (leaf for leaf in leaves if isinstance(leaf, jax.Array) and leaf.committed)
     array = next(committed, None)
-    (device,) = (jax.device_put(False) if array is None else array).devices()
+    if array is None:
+        return get_default_device()
+    (device,) = array.devices()
     return device
 
 

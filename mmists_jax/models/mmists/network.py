@@ -19,7 +19,7 @@ from mmists_jax.embeddings.store import TokenStore
 from mmists_jax.models.mmists.batching.batcher import Batcher, Targets
 from mmists_jax.models.mmists.batching.layout import Layout
 from mmists_jax.models.mmists.inputs import Batch, Output
-from mmists_jax.runtime.devices import Devices, Tensor, iterate_with_lookahead
+from mmists_jax.runtime.devices import Devices, Tensor, get_default_device, iterate_with_lookahead
 from mmists_jax.runtime.programs import StoredProgram, read_or_compute
 from mmists_jax.runtime.ragged import compute_offsets, expand_ranges
 
@@ -70,7 +70,7 @@ class Network:
     """
 
     def __init__(self, batcher: Batcher, seed: int, devices: Devices | None = None) -> None:
-        self.devices = devices or Devices(jax.local_devices()[:1])
+        self.devices = devices or Devices([get_default_device()])
         self.batcher = dataclasses.replace(batcher, slices=self.devices.count)
         self._seed = seed
         self._example_batch = batcher.build_example_batch()
