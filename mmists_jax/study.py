@@ -4,15 +4,16 @@ from mmists_jax.cli import options, runner
 
 
 def main() -> None:
+    """Runs `mmists study`."""
     parser = options.Parser("mmists_jax.study", __doc__)
-    goal = parser.add_mutually_exclusive_group(required=True)
-    goal.add_argument(
+    output_options = parser.add_mutually_exclusive_group(required=True)
+    output_options.add_argument(
         "--out",
         type=options.parse_path_argument,
         metavar="DIR",
         help="gets the runs, results.csv and results.png",
     )
-    goal.add_argument(
+    output_options.add_argument(
         "--redraw",
         type=options.parse_path_argument,
         nargs="+",
@@ -41,7 +42,7 @@ def main() -> None:
     runner.prepare_jax()
 
     from mmists_jax.cli.studies import results
-    from mmists_jax.cli.studies.grid import plan_study
+    from mmists_jax.cli.studies.grid import expand_study_grid
 
     if arguments.redraw:
         for path in arguments.redraw:
@@ -51,7 +52,7 @@ def main() -> None:
     from mmists_jax.cli.studies.execution import run_study
 
     settings = options.get_source_settings(arguments)
-    arms = plan_study(
+    arms = expand_study_grid(
         arguments.config, settings, arguments.sources, arguments.variants, arguments.grid
     )
     table = run_study(arms, arguments.seeds, arguments.out, arguments.store, arguments.split)

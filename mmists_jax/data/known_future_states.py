@@ -8,7 +8,8 @@ from mmists_jax.runtime.ragged import RowFloats, RowIndices
 
 MIN_DECAY = 1e-12  # an earlier row with less weight than this is left out of a state
 
-States = Float[np.ndarray, "2 rows scales"]  # the smoothed level, and the decayed sum of impulses
+# The smoothed level, and the decayed sum of impulses.
+SmoothingStates = Float[np.ndarray, "2 rows scales"]
 
 
 def locate_known_future_rows(
@@ -24,10 +25,10 @@ def get_known_future_states(
     table: Table,
     scales: Float[np.ndarray, "1 scales"],
     default_value: Float[np.ndarray, " variables"],
-) -> States:
+) -> SmoothingStates:
     """The states just after each row, computed once for a table."""
     cache = table.cache
-    key = ("plan states", scales.tobytes(), default_value.tobytes())
+    key = ("known-future states", scales.tobytes(), default_value.tobytes())
     if key not in cache:
         rows = table.known_future_rows
         is_first = np.diff(rows.record, prepend=-1) != 0
