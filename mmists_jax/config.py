@@ -43,7 +43,8 @@ class DataConfig:
     benchmark: BenchmarkName | None = None
     path: str | Names | None = None  # a file, directory or glob, or several
     limit: PositiveInt | None = None
-    history: str | None = None
+    history: str | None = None  # by default the whole past, with a window chosen from the data
+    context: Literal["history", "all"] = "history"  # what the prior reads if `history` is given
     horizon: str | None = None
     stride: str | None = None
     periods: Names | None = None  # of the seasons; by default a table's day, week and year
@@ -76,6 +77,11 @@ class DataConfig:
     bad_values: Literal["drop", "limit"] | None = None
     duplicates: Literal["mean", "sum", "last"] | None = None
     note_dates: Literal["start", "end"] | None = None
+
+    @property
+    def reads_whole_past(self) -> bool:
+        """Whether the prior also reads the rows before the history window."""
+        return self.history is None or self.context == "all"
 
     def get_column(self, role: Literal["id", "time", "variable", "value"]) -> str:
         return getattr(self, f"{role}_column") or role
@@ -252,7 +258,7 @@ class Config:
             key = ".".join(map(str, first["loc"][:2]))
             given = f" = {settings[key]!r}" if key in settings else ""
             flag = key.removeprefix("data.").replace("_", "-")
-            if key.startswith("data.") and flag not in ("benchmark", "path", "periods"):
+            if key.startswith("data.") and flag not in ("benchmark", "path", "periods", "context"):
                 given += f" (--{flag})"
             subject = f"setting {key}{given}" if key else "the settings"
             raise InputError(f"{subject}: {first['msg']}") from None

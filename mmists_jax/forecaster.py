@@ -56,8 +56,8 @@ class Forecaster:
         store: The root directory of token stores. Defaults to the user's cache.
         backbone: The MLLM's directory, or its name on the model hub.
         static_table: A table with a row for each id. It is the default for every method.
-        **options: The table options of docs/tables.md. A table needs `history` and `horizon`, such
-            as "24h" and "6h". Columns: `id_column`, `time_column`, `variable_column`,
+        **options: The table options of docs/tables.md. A table needs `horizon`, such as "6h".
+            `history` limits how far the model looks back. Columns: `id_column`, `time_column`, `variable_column`,
             `value_column`, `unit_column`, `text_column`, `ignore`, `as_variable`,
             `id_from_file_name`. Task: `targets`, `known_future`, `static`, `description`, `stride`,
             `time_unit`, `limit`. Splits: `split_by`, `cutoffs`, `group_column`, `split_column`.
@@ -383,16 +383,16 @@ class Forecaster:
     def load_pretrained(
         cls,
         *,
-        history: Any,
         horizon: Any,
+        history: Any = None,
         settings: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
         """Returns a forecaster that needs no training. `fit` adapts it to a table.
 
         Args:
-            history: How far the model looks back, such as "7d".
             horizon: How far it forecasts, such as "1d".
+            history: The furthest that it looks back, such as "7d". Defaults to no limit.
             settings: Any setting by its dotted name.
             **options: The table options of the constructor.
         """
@@ -506,7 +506,7 @@ def _load_pretrained_model(config: Config) -> "PretrainedModel":
     from mmists_jax.models.priors.architectures import get_weights_path
     from mmists_jax.runs.pretrained import PretrainedModel
 
-    return PretrainedModel.load(config, get_weights_path(config.model))
+    return PretrainedModel.load(config, get_weights_path(config))
 
 
 def _set_refit(config: Config, refit: bool | None) -> Config:

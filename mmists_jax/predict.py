@@ -33,8 +33,8 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     data_options = options.get_data_options(arguments)
-    if arguments.pretrained and not {"history", "horizon"} <= data_options.keys():
-        parser.error("--pretrained needs --history and --horizon, such as 7d and 1d")
+    if arguments.pretrained and "horizon" not in data_options:
+        parser.error("--pretrained needs --horizon, such as 1d")
     runner.prepare_jax()
 
     from mmists_jax.forecaster import Forecaster

@@ -46,7 +46,10 @@ _PARSING_OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 _TASK: dict[str, dict[str, Any]] = {
-    "history": {"metavar": "LENGTH", "help": "how far the model looks back, such as 24h"},
+    "history": {
+        "metavar": "LENGTH",
+        "help": "the furthest that the model looks back, such as 24h; default: no limit",
+    },
     "horizon": {"metavar": "LENGTH", "help": "how far it forecasts, such as 6h"},
     "stride": {
         "metavar": "LENGTH",

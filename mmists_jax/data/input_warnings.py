@@ -22,6 +22,8 @@ WindowMask = Bool[np.ndarray, " samples"]
 def warn_of_missing_inputs(samples: WindowSet, task: Task, is_default_origin: bool) -> None:
     """Counts the windows that lack a history, recent observations, known-future rows or notes."""
     has_history = _mark_measured_histories(samples)
+    if task.reads_whole_past:
+        has_history = np.isfinite(_find_last_measurements(samples))
     _warn(samples, ~has_history, "have no history before the origin, and get typical values")
     gap = f"more than {MAX_GAP_IN_HORIZONS} horizons"
     if is_default_origin:

@@ -180,6 +180,17 @@ class Table:
         return np.isin(np.arange(len(self.variables)), get_variable_indices(names, self.variables))
 
     @functools.cached_property
+    def series_rows(self) -> Observations:
+        """The observations by series and time. A row's `record` is from `get_series_keys`."""
+        rows = self.observations
+        key = chunks.map_chunks(self.get_series_keys, rows.record, rows.variable)
+        return Observations(*sort_rows(key, rows.time, rows.variable, rows.value))
+
+    def get_series_keys(self, record: RowIndices, variable: RowIndices) -> RowIndices:
+        """The key in `series_rows` of each record's variable."""
+        return record.astype(np.int64) * len(self.variables) + variable
+
+    @functools.cached_property
     def known_future_rows(self) -> Observations:
         """Rows of known-future variables. A row's `record` is from `get_known_future_series`."""
         position = np.full(len(self.variables), -1)

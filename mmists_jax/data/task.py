@@ -44,10 +44,10 @@ class Task(pydantic.BaseModel, frozen=True):
     clock: Clock
     seconds_per_unit: float | None  # None when times are numbers of no stated unit
     history: float
-    reads_whole_past: bool = False  # the prior also reads the rows before the history window
     horizon: float
     stride: float
     month_counts: tuple[int, int, int] = (0, 0, 0)  # of those three, where given in months
+    reads_whole_past: bool = False  # the prior also reads the rows before the history window
     cutoffs: tuple[float, float] | None  # where validation and test begin, in a split by time
     periods: tuple[float, ...]  # day, week and year, as far as the train split covers them
 

@@ -6,12 +6,18 @@ import numpy as np
 
 from mmists_jax.config import DataConfig
 from mmists_jax.data.durations import SECONDS, Duration, parse_duration
-from mmists_jax.data.table import Clock
+from mmists_jax.data.table import Clock, Observations, Table
+from mmists_jax.runtime import chunks
 
 # The default stride is one of these fractions of the horizon. The largest fits February.
 STRIDE_FRACTIONS = np.linspace(0.91, 0.78, 261)
 # On small data the horizon is first halved, up to this many times.
 MAX_HALVING_COUNT = 3
+# Without a given history, the window holds this many observations of a series, within these
+# multiples of the horizon. The prior reads the older ones too.
+HISTORY_OBSERVATION_COUNT = 16
+MIN_HISTORY_FACTOR = 3
+MAX_HISTORY_FACTOR = 8
 
 
 class WindowLengths(NamedTuple):
@@ -28,13 +34,21 @@ def get_seconds_per_unit(config: DataConfig, clock: Clock) -> float | None:
     return 1.0 if clock != "number" else SECONDS.get(config.time_unit or "")
 
 
-def parse_window_lengths(config: DataConfig, clock: Clock) -> list[WindowLengths]:
-    """The candidates for a source, longest stride first."""
-    assert config.history is not None and config.horizon is not None
+def parse_window_lengths(
+    config: DataConfig, clock: Clock, history_factor: int = MAX_HISTORY_FACTOR
+) -> list[WindowLengths]:
+    """Returns the candidates for a source, longest stride first.
+
+    Args:
+        history_factor: The history in horizons, if `config` has none.
+    """
+    assert config.horizon is not None
     unit = get_seconds_per_unit(config, clock)
     dates = clock != "number"
-    history = parse_duration(config.history, "--history", unit, dates)
     horizon = parse_duration(config.horizon, "--horizon", unit, dates)
+    history = Duration(history_factor * horizon.length, history_factor * horizon.month_count)
+    if config.history is not None:
+        history = parse_duration(config.history, "--history", unit, dates)
     if config.stride is not None:
         stride = parse_duration(config.stride, "--stride", unit, dates)
         return [WindowLengths(history, horizon, stride, False)]
@@ -43,6 +57,18 @@ def parse_window_lengths(config: DataConfig, clock: Clock) -> list[WindowLengths
     periods = [horizon.length, *(SECONDS[name] / unit for name in "dw" if unit is not None)]
     strides = (_choose_stride(horizon.length / 2**n, periods) for n in range(MAX_HALVING_COUNT + 1))
     return [WindowLengths(history, horizon, Duration(length), True) for length in strides]
+
+
+def choose_history_factor(config: DataConfig, table: Table, target_rows: Observations) -> int:
+    """Returns the history, in horizons, in which a typical series has enough observations."""
+    horizon = parse_window_lengths(config, table.clock)[0].horizon.length
+    first, last = table.get_time_range(target_rows)
+    variable_count = np.count_nonzero(
+        chunks.count_codes(target_rows.variable, len(table.variables))
+    )
+    mean_gap = np.nansum(last - first) * variable_count / len(target_rows)
+    factor = np.ceil(HISTORY_OBSERVATION_COUNT * mean_gap / horizon)
+    return int(factor.clip(MIN_HISTORY_FACTOR, MAX_HISTORY_FACTOR))
 
 
 def _choose_stride(max_stride: float, periods: list[float]) -> float:

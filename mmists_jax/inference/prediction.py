@@ -9,6 +9,7 @@ from jaxtyping import Int
 
 from mmists_jax.config import DataConfig
 from mmists_jax.data.forecasts import Forecasts
+from mmists_jax.data.histories import Queries
 from mmists_jax.data.input_warnings import warn_of_missing_inputs, warn_of_trained_targets
 from mmists_jax.data.origins import encode_origins
 from mmists_jax.data.overlap import Digests
@@ -77,13 +78,24 @@ def build_forecast_columns(
     origin = to_time_column(
         encode_origins(samples, task), samples.windows["record"], table.clock, table.zones
     )
-    counts = chunks.concatenate_chunks(
-        chunk.count_observations() for chunk in samples.iterate_chunks()
-    )
     columns: dict[str, Any] = outputs.compute_columns(forecasts, task.variables)
     columns[get_output_name("origin", config)] = origin.array.take(queries.sample)
-    columns["history_count"] = counts[queries.sample, queries.variable]
+    columns["history_count"] = _count_history_rows(samples, queries, task)
     return pd.DataFrame(columns)
+
+
+def _count_history_rows(
+    samples: WindowSet, queries: Queries, task: Task
+) -> Int[np.ndarray, " queries"]:
+    """The observations of each query's series that the model may read."""
+    if not task.reads_whole_past:
+        parts = (chunk.count_observations() for chunk in samples.iterate_chunks())
+        return chunks.concatenate_chunks(parts)[queries.sample, queries.variable]
+    rows = samples.table.series_rows
+    windows = samples.windows[["record", "origin", "just_after"]][queries.sample]
+    key = samples.table.get_series_keys(windows["record"], queries.variable)
+    stop = rows.locate_rows(key, windows["origin"], windows["just_after"])
+    return stop - rows.locate_rows(key, -np.inf)
 
 
 def _forecast_rows(

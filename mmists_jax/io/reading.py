@@ -110,11 +110,11 @@ def drop_new_variables(table: Table, task: Task) -> Table:
 
 
 def check_source_options(config: DataConfig, table: Sources | None) -> None:
-    """Raises unless there is a source, and a history and a horizon for it."""
+    """Raises unless there is a source, and a horizon for it."""
     if config.benchmark is None and table is None:
         raise InputError("name a benchmark with --config, or a table with --data")
-    if config.history is None or config.horizon is None:
-        raise InputError("a table needs --history and --horizon, such as 24h and 6h")
+    if config.horizon is None:
+        raise InputError("a table needs --horizon, such as 6h")
 
 
 def choose_targets(config: DataConfig, table: Table) -> tuple[str, ...]:

@@ -15,7 +15,11 @@ from mmists_jax.data.overlap import Digests, RowMatcher, find_last_known_times
 from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Clock, Observations, Table
 from mmists_jax.data.task import Task
-from mmists_jax.data.window_lengths import WindowLengths, parse_window_lengths
+from mmists_jax.data.window_lengths import (
+    WindowLengths,
+    choose_history_factor,
+    parse_window_lengths,
+)
 from mmists_jax.data.windows import build_table_windows, confine_queries
 from mmists_jax.errors import InputError
 from mmists_jax.io.datasets.registry import BENCHMARKS
@@ -93,13 +97,16 @@ def build_updated_dataset(config: DataConfig, rows: Table, seen: WarmStartConstr
 
 
 def search_stride(
-    config: DataConfig, clock: Clock, cut_windows: Callable[[WindowLengths], SplitWindows]
+    config: DataConfig,
+    clock: Clock,
+    history_factor: int,
+    cut_windows: Callable[[WindowLengths], SplitWindows],
 ) -> tuple[WindowLengths, SplitWindows]:
     """Returns the first candidate lengths that give `MIN_WINDOW_COUNT` windows, and those windows.
 
     If no candidate gives that many, it returns the last, which has the shortest stride.
     """
-    for lengths in parse_window_lengths(config, clock):
+    for lengths in parse_window_lengths(config, clock, history_factor):
         samples, split, starts = cut_windows(lengths)
         if len(samples) >= MIN_WINDOW_COUNT:
             break
@@ -114,7 +121,13 @@ def _fit_dataset(
     parent: Task | None,
 ) -> Dataset:
     cut_windows = functools.partial(_cut_windows, config, rows, target_rows, cutoffs)
-    lengths, (samples, split, starts) = search_stride(config, rows.clock, cut_windows)
+    if parent is None:
+        history_factor = choose_history_factor(config, rows, target_rows)
+    else:
+        history_factor = round(parent.history / parent.horizon)
+    lengths, (samples, split, starts) = search_stride(
+        config, rows.clock, history_factor, cut_windows
+    )
     check_nonempty_splits(config, rows, split, cutoffs, needs_validation=parent is None)
     task = fit_task(config, samples[split == 0], starts, lengths, cutoffs, parent)
     log_dataset_summary(config, task, samples, split)

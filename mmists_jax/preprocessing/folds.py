@@ -16,7 +16,7 @@ from mmists_jax.data.dataset import UNUSED, Dataset
 from mmists_jax.data.steps import BacktestGrid
 from mmists_jax.data.table import Observations, Table
 from mmists_jax.data.times import format_time
-from mmists_jax.data.window_lengths import WindowLengths
+from mmists_jax.data.window_lengths import WindowLengths, choose_history_factor
 from mmists_jax.data.windows import build_table_windows, confine_queries
 from mmists_jax.errors import InputError
 from mmists_jax.io.reading import InputTables, choose_targets, read_source, select_target_rows
@@ -61,7 +61,8 @@ def build_folds(config: DataConfig, tables: InputTables, fold_count: int) -> lis
         starts = tuple(np.tile(period, (len(table.ids), 1)) for period in periods)
         descriptions = tuple(f"from {format_time(time, table.clock)}" for time in periods[:, 1])
     cut_windows = functools.partial(_cut_shared_windows, table, target_rows, test_starts)
-    lengths, (samples, _, _) = search_stride(config, table.clock, cut_windows)
+    history_factor = choose_history_factor(config, table, target_rows)
+    lengths, (samples, _, _) = search_stride(config, table.clock, history_factor, cut_windows)
 
     folds = []
     first_target = samples.get_first_target_times()

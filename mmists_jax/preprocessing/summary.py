@@ -36,6 +36,8 @@ def log_dataset_summary(
         f"{last}.\n{format_count(len(samples), 'window')} (history {history}, horizon {horizon}, "
         f"stride {stride}){parts}."
     )
+    if config.history is None:
+        log.info("That history was chosen from the data. It does not limit what the prior reads.")
     if len(table.notes):
         window_count = np.count_nonzero(samples.count_rows("notes"))
         log_message = log.info if window_count else log.warning

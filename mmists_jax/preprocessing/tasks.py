@@ -87,6 +87,7 @@ def _get_table_fields(config: DataConfig, table: Table, lengths: WindowLengths) 
         "clock": table.clock,
         "seconds_per_unit": get_seconds_per_unit(config, table.clock),
         "history": lengths.history.length,
+        "reads_whole_past": config.reads_whole_past,
         "horizon": lengths.horizon.length,
         "stride": lengths.stride.length,
         "month_counts": tuple(duration.month_count for duration in durations),

@@ -178,8 +178,8 @@ class RunDirectory:
                 )
         if config.model.prior:
             if prior_weights is None:
-                load_prior(get_weights_path(config.model))  # a bad file is rejected by its own name
-                prior_weights = get_weights_path(config.model).read_bytes()
+                load_prior(get_weights_path(config))  # a bad file is rejected by its own name
+                prior_weights = get_weights_path(config).read_bytes()
             with write_atomically(self.path / PRIOR_WEIGHTS) as scratch:
                 scratch.write_bytes(prior_weights)
         self._write_metadata(config, metadata)

@@ -76,6 +76,8 @@ def fit_metadata(
     if config.model.prior:
         rows = dataset.select_training_rows()
         statistics = compute_variable_statistics(rows, len(task.variables), task.history)
+    else:  # only a prior reads beyond the window
+        task = task.model_copy(update={"reads_whole_past": False})
     token_scaling = None
     if stores.token_store is not None:
         token_scaling = TokenScaling.fit(stores.token_store, samples.windows["index"])

@@ -59,7 +59,10 @@ class PretrainedModel:
         table = read_histories(config, tables, None)
         task = build_zero_shot_task(config, table)
         if task.known_future and not self.prior.reads_known_future:
-            log.warning("The plans change no forecast, as only a fitted model reads them.")
+            log.warning(
+                "The known-future variables change no forecast, as this prior cannot read them; leave "
+                "out --history to use one that can, or fit a model."
+            )
         return PredictionInput(table, config, build_zero_shot_pipeline(self.prior, task))
 
     def load_scored_data(

@@ -114,6 +114,7 @@ class Run(abc.ABC):
             "static": [static.name for static in task.statics],
         }
         parts = [f"history={history!r}", f"horizon={horizon!r}"]
+        parts += ["context='all'"] * task.reads_whole_past
         parts += [f"{role}=[{format_names(names, 6)}]" for role, names in roles.items() if names]
         return f"{', '.join(parts)}, mllm={self.config.model.mllm}; {self.describe_training()}"
 

@@ -13,6 +13,7 @@ log = logging.getLogger("mmists")
 
 FIXED_BY_TRAINING = (
     "history",
+    "context",
     "horizon",
     "stride",
     "time_unit",

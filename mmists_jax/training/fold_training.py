@@ -73,6 +73,6 @@ def _get_default_directory(config: Config, folds: list[Fold]) -> Path:
     settings = {key: settings[key] for key in settings if key not in DATA_PATH_SETTINGS}
     data = [(fold.dataset.digest, fold.dataset.task.model_dump_json()) for fold in folds]
     digest = hashlib.sha256(repr((importlib.metadata.version("mmists"), settings, data)).encode())
-    weights = get_weights_path(config.model)
+    weights = get_weights_path(config)
     digest.update(weights.read_bytes() if weights.is_file() else b"")
     return get_cache_directory("backtests") / digest.hexdigest()[:20]

@@ -261,7 +261,7 @@ def test_training_inputs_ignore_test_period(tmp_path):
         task = data.task
         train = data["train"]
         val = data["val"]
-        prior = load_prior(get_weights_path(config.model))
+        prior = load_prior(get_weights_path(config))
         rows = data.select_training_rows()
         statistics = compute_variable_statistics(rows, len(task.variables), task.history)
         fitted_prior = FittedPrior(prior, TrainStatistics(statistics))

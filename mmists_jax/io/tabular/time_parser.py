@@ -155,7 +155,9 @@ def reject_dates_as_counts(
         if is_code.all() and np.ptp(year) > 0 and len(np.unique(index)) > last // 4 + 1:
             problem = f"looks like a year and a {period}; write the date of each {period}"
             raw_table.raise_column_error(column, problem)
-    if config.time_unit is None and re.search(r"(?i)[a-z]\s*$", config.history or ""):
+    if config.time_unit is None and re.search(
+        r"(?i)[a-z]\s*$", config.history or config.horizon or ""
+    ):
         for low, high, kind, unit in _EPOCH_RANGES:
             if low <= sample.min() and sample.max() <= high:
                 problem = f"is a plain number, and looks like {kind}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmists_jax.config import ModelConfig
+from mmists_jax.config import Config
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.models.priors.base import Prior
 from mmists_jax.models.priors.long_context.context import ARCHITECTURE
@@ -14,6 +14,7 @@ from mmists_jax.models.priors.weights import read_arrays
 from mmists_jax.models.priors.window_prior import WindowPrior
 
 SHIPPED_WEIGHTS = Path(__file__).with_name("weights.safetensors")
+LONG_CONTEXT_WEIGHTS = Path(__file__).with_name("long_context.safetensors")
 # Each builds a prior from a file's arrays and metadata.
 ARCHITECTURES: dict[str, Callable[[dict[str, np.ndarray], dict[str, str]], Prior]] = {
     "window": WindowPrior,
@@ -23,9 +24,13 @@ ARCHITECTURES: dict[str, Callable[[dict[str, np.ndarray], dict[str, str]], Prior
 UNNAMED_ARCHITECTURE = "window"
 
 
-def get_weights_path(config: ModelConfig) -> Path:
-    """Returns the weights file that a new run with these settings starts from."""
-    return Path(config.prior_weights or SHIPPED_WEIGHTS)
+def get_weights_path(config: Config) -> Path:
+    """Returns the weights file that a new run with these settings starts from.
+
+    Only the long-context prior reads a whole past, and the first is more accurate on a window.
+    """
+    shipped = LONG_CONTEXT_WEIGHTS if config.data.reads_whole_past else SHIPPED_WEIGHTS
+    return Path(config.model.prior_weights or shipped)
 
 
 def load_prior(path: Path) -> Prior:
