@@ -57,7 +57,8 @@ class Forecaster:
         backbone: The MLLM's directory, or its name on the model hub.
         static_table: A table with a row for each id. It is the default for every method.
         **options: The table options of docs/tables.md. A table needs `horizon`, such as "6h".
-            `history` limits how far the model looks back. Columns: `id_column`, `time_column`, `variable_column`,
+            `history` limits how far the model looks back, unless `context` is "all".
+            Columns: `id_column`, `time_column`, `variable_column`,
             `value_column`, `unit_column`, `text_column`, `ignore`, `as_variable`,
             `id_from_file_name`. Task: `targets`, `known_future`, `static`, `description`, `stride`,
             `time_unit`, `limit`. Splits: `split_by`, `cutoffs`, `group_column`, `split_column`.

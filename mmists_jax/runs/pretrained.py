@@ -60,7 +60,7 @@ class PretrainedModel:
         task = build_zero_shot_task(config, table)
         if task.known_future and not self.prior.reads_known_future:
             log.warning(
-                "The known-future variables change no forecast, as this prior cannot read them; leave "
+                "This prior ignores the known-future variables; leave "
                 "out --history to use one that can, or fit a model."
             )
         return PredictionInput(table, config, build_zero_shot_pipeline(self.prior, task))
