@@ -6,6 +6,7 @@ Continued training on all the windows would let the older majority outvote such 
 import numpy as np
 from jaxtyping import Float
 
+from mmists_jax.data.levels import MEDIAN_KNOT
 from mmists_jax.data.naive import compute_naive_forecasts
 from mmists_jax.data.samples import WindowSet
 from mmists_jax.inference.pipeline import Pipeline
@@ -13,8 +14,10 @@ from mmists_jax.inference.pipeline import Pipeline
 # The windows that are tested. They are densest at the end, where a change matters most.
 MAX_TESTED_WINDOW_COUNT = 250
 MIN_WINDOW_COUNT = 16  # on each side of a change
-# After a change, the error relative to a naive forecast's is at least this many times as large.
-MIN_ERROR_FACTOR = 2.5
+# After a change, the error relative to a reference forecast's is at least this many times as large.
+# The prior's error follows the model's more closely than the history mean's does.
+MIN_FACTOR_OVER_MEAN = 2.5
+MIN_FACTOR_OVER_PRIOR = 1.5
 # The windows' summed logarithmic excess over that factor must reach this.
 MIN_EVIDENCE = 5
 
@@ -24,36 +27,42 @@ def find_change_time(pipeline: Pipeline, samples: WindowSet) -> float | None:
     samples = samples[samples.count_rows("queries") > 0]
     if len(samples) < 2 * MIN_WINDOW_COUNT:
         return None
-    ages = np.unique(np.geomspace(1, len(samples), MAX_TESTED_WINDOW_COUNT).astype(int))
+    ages = np.unique(np.geomspace(1, len(samples), MAX_TESTED_WINDOW_COUNT).round().astype(int))
     newest_first = np.argsort(samples.windows["origin"], stable=True)[-ages]
-    tested = samples[newest_first]
-    scores = _compute_log_error_ratios(pipeline, tested)
-    later_count = np.arange(MIN_WINDOW_COUNT, len(scores) - MIN_WINDOW_COUNT + 1)
-    if not len(later_count):
-        return None
-    later_mean = np.cumsum(scores)[later_count - 1] / later_count
-    earlier_count = len(scores) - later_count
-    rise = later_mean - (scores.sum() - later_mean * later_count) / earlier_count
-    # The most likely change point is the one with the largest two-sample statistic.
-    weight = later_count * earlier_count / len(scores)
-    best = np.argmax(rise * np.sqrt(weight))
-    if weight[best] * (rise[best] - np.log(MIN_ERROR_FACTOR)) < MIN_EVIDENCE:
-        return None
-    return float(tested.windows["origin"][later_count[best] - 1])
-
-
-def _compute_log_error_ratios(
-    pipeline: Pipeline, samples: WindowSet
-) -> Float[np.ndarray, " samples"]:
-    """Each window's error over that of its histories' means, which cancels volatility."""
-    forecasts = pipeline.compute_forecasts(samples)
+    tested = pipeline.attach_prior(samples[newest_first])
+    forecasts = pipeline.compute_forecasts(tested)
     queries = forecasts.queries
     scaling = pipeline.task.scaling
-    naive = compute_naive_forecasts(samples)[:, 1]
-    naive = np.where(np.isnan(naive), scaling.mean[queries.variable], naive)
-    model_error, naive_error = (
-        np.bincount(queries.sample, abs(point - queries.value) / scaling.scale[queries.variable])
-        for point in (forecasts.point, naive)
-    )
-    floor = 0.02 * np.median(naive_error) + 1e-9
-    return np.asarray(np.log((model_error + floor) / (naive_error + floor)))
+
+    def sum_errors(point: Float[np.ndarray, " queries"]) -> Float[np.ndarray, " samples"]:
+        point = np.where(np.isnan(point), scaling.mean[queries.variable], point)
+        error = abs(point - queries.value) / scaling.scale[queries.variable]
+        return np.bincount(queries.sample, error)
+
+    # Dividing by a reference's error cancels changes of volatility.
+    references = [(compute_naive_forecasts(tested)[:, 1], MIN_FACTOR_OVER_MEAN)]
+    if tested.prior is not None:
+        median = tested.gather_prior_forecasts().knots[:, MEDIAN_KNOT]
+        references.append((median, MIN_FACTOR_OVER_PRIOR))
+    model_error = sum_errors(forecasts.compute_quantiles([0.5])[:, 0])
+    for point, min_factor in references:
+        error = sum_errors(point)
+        floor = 0.02 * np.median(error) + 1e-9
+        if count := _count_changed_windows(
+            np.log((model_error + floor) / (error + floor)), min_factor
+        ):
+            return float(tested.windows["origin"][count - 1])
+    return None
+
+
+def _count_changed_windows(log_ratios: Float[np.ndarray, " samples"], min_factor: float) -> int:
+    """How many of the newest windows, which come first, have a larger error ratio; 0 if none do."""
+    later_count = np.arange(MIN_WINDOW_COUNT, len(log_ratios) - MIN_WINDOW_COUNT + 1)
+    earlier_count = len(log_ratios) - later_count
+    later_sum = np.cumsum(log_ratios)[later_count - 1]
+    rise = later_sum / later_count - (log_ratios.sum() - later_sum) / earlier_count
+    # The most likely change point is the one with the largest two-sample statistic.
+    weight = later_count * earlier_count / len(log_ratios)
+    best = np.argmax(rise * np.sqrt(weight))
+    is_changed = weight[best] * (rise[best] - np.log(min_factor)) >= MIN_EVIDENCE
+    return int(later_count[best]) * bool(is_changed)

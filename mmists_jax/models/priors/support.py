@@ -13,10 +13,13 @@ from mmists_jax.models.priors import statistics as columns
 # or if the upper half of the values spreads this many times as far as the lower half.
 MIN_STEP_GROWTH = 0.1
 MIN_SKEW_RATIO = 1.5
+# Each must also exceed chance, which is this number over the square root of the row count.
+STEP_GROWTH_MARGIN = 2
+SKEW_RATIO_MARGIN = 5
 # Values avoid crossing 0 if this many lie within one typical step of it.
 MIN_APPROACH_COUNT = 20
 MIN_ZERO_COUNT = 2
-# A series is near 0 within at least this fraction of its history's range.
+# A series is near 0 if its history's newer half comes within at least this fraction of its range.
 MIN_REACH_FRACTION = 0.25
 # Where 0 is no bound, the prior is told that it lies this many ranges lower.
 ZERO_SHIFT_RANGE_COUNT = 30
@@ -63,7 +66,9 @@ def describe_support(
 
     own_range = own_maximum - own_minimum
     reach = own_range * max(MIN_REACH_FRACTION, 2 * task.horizon / task.history)
-    is_crossing = (minimum >= 0) & ~is_bounded & (own_minimum < reach)
+    is_recent = 2 * (history.position + 1) > history.counts.ravel()[history.cell]
+    recent_minimum = reduce_series(np.minimum, np.where(is_recent, history.value, np.inf))
+    is_crossing = (minimum >= 0) & ~is_bounded & (recent_minimum < reach)
     zero = np.where(is_crossing, -ZERO_SHIFT_RANGE_COUNT * own_range, 0)
     return Support(minimum, maximum, is_bounded, zero)
 
@@ -75,10 +80,11 @@ def _mark_table_bounds(
     table = columns.unpack_statistics(statistics)
     low, lower_quartile, median, _, high = np.asarray(table.quantiles).T
     approach_fraction = np.where(lower_quartile < table.step, 0.25, 0.05 * (low < table.step / 2))
+    chance = np.maximum(table.row_count, 1) ** -0.5
     return np.asarray(
         (low == 0)
-        | (table.dynamics[:, 2] > MIN_STEP_GROWTH)
-        | (high - median > MIN_SKEW_RATIO * (median - low))
+        | (table.dynamics[:, 2] > MIN_STEP_GROWTH + STEP_GROWTH_MARGIN * chance)
+        | (high - median > (MIN_SKEW_RATIO + SKEW_RATIO_MARGIN * chance) * (median - low))
         | (approach_fraction * table.row_count >= MIN_APPROACH_COUNT)
         | (statistics[:, columns.RELATIVE_STEP_COLUMN] > 0)
     )
