@@ -47,9 +47,8 @@ class Backbone(LanguageModel):
                 # `stack` keeps the images' memory order, on which the tower's rounding depends.
                 pixels = np.stack([e.pixels for e in sample_inputs if e.pixels is not None])
                 inputs[:, : self._vision.tokens] = self._vision.embed_images(pixels)
-                positions = self._vision.compute_positions(
-                    len(self._chat.fixed_ids), *inputs.shape[:2]
-                )
+                start = len(self._chat.fixed_ids)
+                positions = self._vision.compute_positions(start, *inputs.shape[:2])
             states = self._run_layers(inputs, positions).float().cpu().numpy()
         return [
             States(np.stack([hidden[a:b].mean(axis=0) for a, b in prompt.spans]), prompt.ages)

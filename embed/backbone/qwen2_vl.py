@@ -38,9 +38,9 @@ class Qwen2VL(Vision):
     def compute_positions(self, start: int, batch: int, length: int) -> Positions:
         """Returns the time, row and column of `length` tokens, of which the image's come first."""
         token = torch.arange(self.tokens)
-        image = torch.stack(
-            [torch.zeros_like(token), token // self.tokens_per_side, token % self.tokens_per_side]
-        )
+        row = token // self.tokens_per_side
+        column = token % self.tokens_per_side
+        image = torch.stack([torch.zeros_like(token), row, column])
         # Text has the same position on every axis, and starts after the image's maximum.
         text = self.tokens_per_side + torch.arange(length - self.tokens).expand(3, -1)
         positions = start + torch.cat([image, text], dim=1).to(self.model.device)

@@ -88,19 +88,12 @@ class DeviceDispatcher(Dispatcher):
     def _build_stack(self, batch_specs: list[BatchSpec]) -> StepInput:
         layout = batch_specs[0].layout
         steps_per_dispatch = self._get_steps_per_dispatch(layout)
-        row_count = max(
-            int(batch_spec.samples.count_rows("history").sum()) for batch_spec in batch_specs
-        )
+        row_count = max(int(spec.samples.count_rows("history").sum()) for spec in batch_specs)
         # Capacities double, so that few shapes are compiled.
         capacity = self._capacity << ((row_count - 1) // self._capacity).bit_length()
-        indices = (
-            self.devices.get_local_indices(steps_per_dispatch)
-            .clip(max=len(batch_specs) - 1)
-            .tolist()
-        )
-        described = {
-            index: self._describe_batch(batch_specs[index], capacity) for index in {*indices}
-        }
+        local_steps = self.devices.get_local_indices(steps_per_dispatch)
+        indices = local_steps.clip(max=len(batch_specs) - 1).tolist()
+        described = {i: self._describe_batch(batch_specs[i], capacity) for i in {*indices}}
         with enable_float64():
             inputs = self.devices.put_local_arrays(stack_trees([described[i] for i in indices]))
             return StepInput(*self.program(layout, capacity, self._columns, inputs))

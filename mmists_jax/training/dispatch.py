@@ -79,14 +79,10 @@ class Dispatcher:
 
     def iterate_stacks(self, batch_specs: Iterable[BatchSpec]) -> Iterator[Stack]:
         """Builds the batches in order, and yields them in stacks that are on the devices."""
-        for layout, same_shaped in itertools.groupby(
-            batch_specs, lambda batch_spec: batch_spec.layout
-        ):
+        for layout, same_shaped in itertools.groupby(batch_specs, lambda spec: spec.layout):
             steps_per_dispatch = self._get_steps_per_dispatch(layout)
             while group := list(itertools.islice(same_shaped, steps_per_dispatch)):
-                yield Stack(
-                    self._build_stack(group), [batch_spec.epoch_fraction for batch_spec in group]
-                )
+                yield Stack(self._build_stack(group), [spec.epoch_fraction for spec in group])
 
     def build_example_stack(self) -> StepInput:
         """An empty stack, to compile the steps with."""
@@ -120,9 +116,8 @@ class Dispatcher:
         return StepInput(batch, targets._replace(scale=scale, center=center))
 
     def _build_stack(self, batch_specs: list[BatchSpec]) -> StepInput:
-        return self._put_stack(
-            list(map(self._build_step_input, batch_specs)), batch_specs[0].layout
-        )
+        inputs = list(map(self._build_step_input, batch_specs))
+        return self._put_stack(inputs, batch_specs[0].layout)
 
     def _put_stack(self, inputs: list[StepInput], layout: Layout) -> StepInput:
         padding_count = self._get_steps_per_dispatch(layout) - len(inputs)
@@ -132,9 +127,8 @@ class Dispatcher:
     def _build_step_input(self, batch_spec: BatchSpec) -> StepInput:
         windows = self.describe_windows(batch_spec)
         rows = self.batcher.read_rows(batch_spec.samples, windows, batch_spec.layout, self.store)
-        return self.compute_step_input(
-            windows, rows, np.array(batch_spec.sampling_phase), batch_spec.layout
-        )
+        sampling_phase = np.array(batch_spec.sampling_phase)
+        return self.compute_step_input(windows, rows, sampling_phase, batch_spec.layout)
 
     def _build_empty_input(self, layout: Layout) -> StepInput:
         no_samples = WindowSet.build_empty(self.batcher.task.variables)

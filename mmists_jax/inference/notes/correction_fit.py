@@ -90,9 +90,8 @@ def fit_note_correction(
         np.isin(note_rows, pairs.list_history_notes(samples[source_index[fold == index]]))
         for index in range(VALIDATION_FOLD + 1)
     ]
-    features = TextFeatures(
-        read_vectors(samples.table.notes.text[note_rows]), np.stack(is_in_history)
-    )
+    texts = samples.table.notes.text[note_rows]
+    features = TextFeatures(read_vectors(texts), np.stack(is_in_history))
 
     fits = {}
     columns = np.zeros((len(_Errors._fields), len(point)))
@@ -100,9 +99,8 @@ def fit_note_correction(
     for note_pairs in pairs.iterate_note_query_pairs(samples, point, task, source_index):
         sample = queries.sample[note_pairs.rows]
         if len(np.unique(sample[sample < len(train)])) >= MIN_WINDOW_COUNT:
-            lag_basis = note_pairs.lag_basis._replace(
-                note=np.searchsorted(note_rows, note_pairs.lag_basis.note)
-            )
+            feature_rows = np.searchsorted(note_rows, note_pairs.lag_basis.note)
+            lag_basis = note_pairs.lag_basis._replace(note=feature_rows)
             note_pairs = dataclasses.replace(note_pairs, lag_basis=lag_basis)
             fit = _fit_variable(note_pairs, value[note_pairs.rows], sample, fold[sample], features)
             columns[:, note_pairs.rows] = fit.errors
