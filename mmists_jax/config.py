@@ -310,6 +310,8 @@ def read_settings(files: Iterable[str | Path]) -> dict[str, Any]:
 
 def to_data_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that table options, given as keywords, stand for."""
+    for name in {"threshold", "quantile"} & options.keys():  # easily mistyped from their flags
+        raise InputError(f"unknown keyword {name!r}; the nearest is '{name}s'")
     return {f"data.{name}": value for name, value in options.items()}
 
 

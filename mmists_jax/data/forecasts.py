@@ -146,7 +146,7 @@ def _extend_exceedance(
 ) -> Float[np.ndarray, " queries"]:
     value, low_rate, high_rate, low_size, high_size = tails.T
     is_above = threshold >= value
-    size: np.ndarray = np.where(is_above, high_size, low_size)
+    size = is_above * high_size + ~is_above * low_size
     decay = np.exp(-abs(threshold - value) / np.where(size > 0, size, 1))
     least = np.where(is_above, high_rate * decay, 0)
     most = np.where(is_above, 1, 1 - low_rate * decay)

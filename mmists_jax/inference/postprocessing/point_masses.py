@@ -53,8 +53,8 @@ class RareChanges:
         tails = samples.gather_prior_forecasts().tails
         value, _, _, low_size, high_size = tails.T[:, :, None]
         # A side with no change has the other's size.
-        size: np.ndarray = np.where(forecasts.knots < value, low_size, high_size)
-        size = np.where(size > 0, size, low_size + high_size)
+        is_low = (forecasts.knots < value) & (low_size > 0) | (high_size == 0)
+        size = is_low * low_size + ~is_low * high_size
         is_captured = abs(forecasts.knots - value) < RARE_CAPTURE_FRACTION * size
         knots = np.where(is_captured, value, forecasts.knots)
         return dataclasses.replace(forecasts, knots=knots, tails=tails)
