@@ -1,6 +1,6 @@
 # python -m embed.extract --config activity
 # python -m mmists_jax.train --config activity --run runs/activity
-# Results and hardware: docs/benchmarks.md
+# Results and hardware: docs/results.md
 data:
   benchmark: activity
   time_unit: ms

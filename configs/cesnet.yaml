@@ -1,6 +1,6 @@
 # python -m embed.extract --config cesnet --data Time-IMM/data/CESNET
 # python -m mmists_jax.train --config cesnet --data Time-IMM/data/CESNET --run runs/cesnet
-# The data and their protocol: docs/datasets.md
+# The data and their protocol: docs/reference.md
 data:
   benchmark: cesnet
   time_unit: d

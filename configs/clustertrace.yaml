@@ -1,6 +1,6 @@
 # python -m embed.extract --config clustertrace --data Time-IMM/data/ClusterTrace
 # python -m mmists_jax.train --config clustertrace --data Time-IMM/data/ClusterTrace --run runs/clustertrace
-# The data and their protocol: docs/datasets.md
+# The data and their protocol: docs/reference.md
 data:
   benchmark: clustertrace
   time_unit: h

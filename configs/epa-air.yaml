@@ -1,6 +1,6 @@
 # python -m embed.extract --config epa-air --data Time-IMM/data/EPA-Air
 # python -m mmists_jax.train --config epa-air --data Time-IMM/data/EPA-Air --run runs/epa-air
-# The data and their protocol: docs/datasets.md
+# The data and their protocol: docs/reference.md
 data:
   benchmark: epa-air
   time_unit: d

@@ -1,6 +1,6 @@
 # python -m embed.extract --config fnspid --data Time-IMM/data/FNSPID
 # python -m mmists_jax.train --config fnspid --data Time-IMM/data/FNSPID --run runs/fnspid
-# The data and their protocol: docs/datasets.md
+# The data and their protocol: docs/reference.md
 data:
   benchmark: fnspid
   time_unit: d

@@ -1,6 +1,6 @@
 # python -m embed.extract --config gdelt --data Time-IMM/data/GDELT
 # python -m mmists_jax.train --config gdelt --data Time-IMM/data/GDELT --run runs/gdelt
-# The data and their protocol: docs/datasets.md
+# The data and their protocol: docs/reference.md
 data:
   benchmark: gdelt
   time_unit: d

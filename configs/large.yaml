@@ -1,5 +1,5 @@
 # Three wider models side by side, laid over a data set: --config activity --config large
-# Results and hardware: docs/benchmarks.md
+# Results and hardware: docs/results.md
 model:
   members: 3
   width: 48

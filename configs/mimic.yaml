@@ -1,6 +1,6 @@
 # python -m embed.extract --config mimic --data mimic-iii/   # or --data full_dataset.csv
 # python -m mmists_jax.train --config mimic --data mimic-iii/ --run runs/mimic
-# The data and their protocol: docs/datasets.md
+# The data and their protocol: docs/reference.md
 data:
   benchmark: mimic
   time_unit: h

@@ -1,6 +1,6 @@
 # python -m embed.extract --config physionet
 # python -m mmists_jax.train --config physionet --run runs/physionet
-# Results and hardware: docs/benchmarks.md
+# Results and hardware: docs/results.md
 data:
   benchmark: physionet
   time_unit: h

@@ -1,6 +1,6 @@
 # python -m embed.extract --config repohealth --data Time-IMM/data/RepoHealth
 # python -m mmists_jax.train --config repohealth --data Time-IMM/data/RepoHealth --run runs/repohealth
-# The data and their protocol: docs/datasets.md
+# The data and their protocol: docs/reference.md
 data:
   benchmark: repohealth
   time_unit: d

@@ -1,3 +1,3 @@
-# SmolVLM's successor, of the same size. See docs/backbones.md.
+# SmolVLM's successor, of the same size. See docs/reference.md.
 embed:
   backbone: HuggingFaceTB/SmolVLM2-256M-Video-Instruct

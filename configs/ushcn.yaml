@@ -1,6 +1,6 @@
 # python -m embed.extract --config ushcn
 # python -m mmists_jax.train --config ushcn --run runs/ushcn
-# The data and their protocol: docs/datasets.md
+# The data and their protocol: docs/reference.md
 data:
   benchmark: ushcn
   history: 24

@@ -226,7 +226,7 @@ class Forecaster:
         save_forecasts: StrPath | None = None,
         **options: Any,
     ) -> dict[str, Any]:
-        """Returns the scores of one split beside the baselines', as docs/usage.md lists them.
+        """Returns the scores of one split beside the baselines', as docs/reference.md lists them.
 
         Args:
             table: Another table to score. Defaults to the fitted data.

@@ -1,4 +1,4 @@
-"""The token store: ragged bfloat16 hidden states in one memory-mapped file. See docs/formats.md."""
+"""The token store: ragged bfloat16 hidden states in a memory-mapped file. See docs/reference.md."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""A data set as plain tables, which docs/comparing.md describes."""
+"""A data set as plain tables, which docs/reference.md describes."""
 
 import datetime
 import filecmp
