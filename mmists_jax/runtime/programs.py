@@ -24,7 +24,7 @@ from jax._src.config import persistent_cache_min_compile_time_secs
 from jax.experimental import serialize_executable
 from jaxlib import xla_client
 
-from mmists_jax.runtime.devices import get_compiler_options
+from mmists_jax.runtime.devices import get_compiler_options, get_default_device
 from mmists_jax.runtime.filesystem import delete_oldest_files, get_cache_directory, write_atomically
 
 log = logging.getLogger("mmists")
@@ -83,6 +83,7 @@ class StoredProgram:
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
+        """Runs the executable for these `arguments`, loading or compiling it on first use."""
         settings = jax.config.values
         if settings["jax_disable_jit"]:
             return tuple(self._build()(*jax.device_put(arguments)))
@@ -128,7 +129,9 @@ class StoredProgram:
 def _select_device(leaves: list[Any]) -> jax.Device:
     committed = (leaf for leaf in leaves if isinstance(leaf, jax.Array) and leaf.committed)
     array = next(committed, None)
-    (device,) = (jax.device_put(False) if array is None else array).devices()
+    if array is None:
+        return get_default_device()
+    (device,) = array.devices()
     return device
 
 
@@ -190,7 +193,8 @@ def _describe_hardware(device: jax.Device) -> object:
     """The compiler's target and flags. The topology includes a CPU's instruction set."""
     try:
         topology: Any = xla_client.get_topology_for_devices([device])
-        describe = getattr(topology, "fingerprint", None) or topology.serialize  # JAX 0.7 has this
+        # JAX 0.7, the oldest supported release, has only `serialize`.
+        describe = getattr(topology, "fingerprint", None) or topology.serialize
         fingerprint = describe()
     except jax.errors.JaxRuntimeError:  # some accelerators have none
         fingerprint = None
