@@ -266,7 +266,11 @@ class Forecaster:
         `relative`, which is the rise as a fraction of the loss.
 
         Args:
-            table, notes, split, mllm, **options: What to score, as in `evaluate`.
+            table: Another table to score. Defaults to the fitted data.
+            notes: The notes of `table`.
+            split: The split to score, as in `evaluate`.
+            mllm: False uses the series branch alone.
+            **options: As in `evaluate`.
         """
         from mmists_jax.runs.scoring import compute_importance
 
@@ -292,9 +296,12 @@ class Forecaster:
         `attrs["scores"]` has each fold's result of `evaluate`. This forecaster is left as it is.
 
         Args:
-            table, notes, static_table: The data, as in `fit`.
+            table: The observations, as in `fit`.
+            notes: A table of id, time and text.
             fold_count: The number of consecutive periods, or in a split by id, of groups of ids.
-            quantiles, thresholds: The columns to return, as in `predict`.
+            quantiles: The levels to return, as in `predict`.
+            thresholds: The values for `p_above`, as in `predict`.
+            static_table: A table with a row for each id.
             refit: True also trains each fold on its validation rows. Defaults as in `fit`.
             run: A directory for the folds, where a stopped call resumes. Defaults to the cache.
         """
@@ -333,7 +340,11 @@ class Forecaster:
 
         Args:
             path: The page to write.
-            table, notes, split, mllm, **options: What to score, as in `evaluate`.
+            table: Another table to score. Defaults to the fitted data.
+            notes: The notes of `table`.
+            split: The split to score, as in `evaluate`.
+            mllm: False uses the series branch alone.
+            **options: As in `evaluate`.
         """
         from mmists_jax.reporting.page import render_page
 
