@@ -81,7 +81,7 @@ def test_probability_agrees_with_quantiles(model, name):
         assert compute_probability(value - margin) >= 1 - level - 1e-6
 
 
-@pytest.mark.parametrize("other_level", [3e3, 1e8])
+@pytest.mark.parametrize("other_level", [40, 3e3, 1e8])
 def test_small_series_among_large_is_forecast_as_alone(other_level):
     random = np.random.default_rng(1)
     small = {"small": random.poisson(0.6, 60)}

@@ -19,11 +19,19 @@ from mmists_jax.runtime.spill import allocate_array
 
 # Statistics are recomputed whenever the rows have grown by about a tenth, not for every origin.
 PREFIX_LENGTHS = np.unique(np.floor(1.1 ** np.arange(-1, 300)).astype(np.int64))
-# A series is unlike its table if their scales differ by this factor.
+# A series is unlike its table if their steps differ by this factor.
 MISMATCH_FACTOR = 30
 MIN_MISMATCH_ROW_COUNT = 3
-# A small range, unlike a small magnitude, may be chance in fewer rows than this.
+# A small range may be chance in fewer rows than this, and so may a run of zeros.
 MIN_CALM_ROW_COUNT = 20
+MIN_ZERO_ROW_COUNT = 8
+# For a series that stays on one side of the table's median, the table's step need only exceed its
+# own by this factor. In fewer than MIN_CALM_ROW_COUNT rows, the factor is proportionally larger.
+SMALL_SERIES_FACTOR = 3
+# Its step then counts as at least this fraction of its magnitude, as rounding hides small steps.
+MIN_STEP_FRACTION = 0.1
+# A whole past is examined if it would be unlike the table with this many times the window's rows.
+PAST_ROW_FACTOR = 4
 
 
 @runtime_checkable
@@ -107,15 +115,15 @@ def select_series_statistics(
     compared = np.where(minimum[:, None] > 0, statistics, table_statistics)
 
     # The history window is a cheap test, and the series' whole past confirms it.
+    row_count = history.counts.ravel()[cell]
     is_candidate = _mark_mismatches(
         compared,
         minimum=minimum,
         maximum=history.reduce_cells(np.maximum, history.value).ravel()[cell],
         step=history.compute_means(abs(history.compute_steps(history.value))).ravel()[cell],
-        row_count=np.full(len(cell), np.inf),
+        row_count=PAST_ROW_FACTOR * 1.0 * row_count,
     )
-    has_rows = history.counts.ravel()[cell] >= MIN_MISMATCH_ROW_COUNT
-    candidates = np.flatnonzero(is_candidate & has_rows)
+    candidates = np.flatnonzero(is_candidate & (row_count >= MIN_MISMATCH_ROW_COUNT))
     own = _compute_own_statistics(
         samples.table, task, windows["record"][candidates], variable[candidates], end[candidates]
     )
@@ -139,13 +147,17 @@ def _mark_mismatches(
 ) -> Bool[np.ndarray, " series"]:
     """Whether each series moves far less, or far more, than its table's `statistics` say."""
     table_step = statistics[:, columns.STEP_COLUMN]
+    median = statistics[:, columns.MEDIAN_COLUMN]
     magnitude = np.maximum(abs(minimum), abs(maximum))
-    is_small = (magnitude > 0) & (MISMATCH_FACTOR * magnitude < table_step)
-    is_calm = (row_count >= MIN_CALM_ROW_COUNT) & (
-        MISMATCH_FACTOR * (maximum - minimum) < table_step
-    )
+    factor = SMALL_SERIES_FACTOR * np.maximum(1, MIN_CALM_ROW_COUNT / row_count.clip(min=1))
+    is_small = factor * np.maximum(step, MIN_STEP_FRACTION * magnitude) < table_step
+    is_small &= (maximum < median) | (minimum > median)
+    is_small &= (magnitude > 0) | (row_count >= MIN_ZERO_ROW_COUNT)
+    is_tiny = (magnitude > 0) & (MISMATCH_FACTOR * magnitude < table_step)
+    is_calm = MISMATCH_FACTOR * (maximum - minimum) < table_step
+    is_calm &= row_count >= MIN_CALM_ROW_COUNT
     is_large = (table_step > 0) & (step > MISMATCH_FACTOR * table_step)
-    return np.asarray(is_small | is_calm | is_large)
+    return np.asarray(is_small | is_tiny | is_calm | is_large)
 
 
 def _compute_own_statistics(
