@@ -21,7 +21,9 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="mmists-tests-")
     config.add_cleanup(cache.cleanup)
     os.environ["MMISTS_CACHE"] = cache.name
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(cache.name) / "compiled")
+    # JAX's cache is keyed by the computation, so it is kept between runs and survives edits.
+    os.environ["MMISTS_PROGRAM_CACHE"] = "jax"
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.rootpath / ".jax_cache")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tests compile much and compute little
     os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
@@ -41,10 +43,16 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def tiny_mllm(tmp_path_factory):
-    from tests.support import tiny_models  # torch takes seconds to import
+def tiny_mllm():
+    """Its path is a setting of the shared runs, so xdist's workers share it too."""
+    directory = Path(os.environ["MMISTS_CACHE"]) / "fixtures" / "tiny-mllm"
+    with filelock.FileLock(directory.with_suffix(".lock")):
+        if not directory.exists():
+            from tests.support import tiny_models  # torch takes seconds to import
 
-    return tiny_models.save_smolvlm(tmp_path_factory.mktemp("tiny-mllm"))
+            directory.mkdir()
+            tiny_models.save_smolvlm(directory)
+    return directory
 
 
 @pytest.fixture(scope="session")
@@ -80,21 +88,22 @@ def source(vitals, notes, tiny_settings, tmp_path_factory):
     return [*files, "--history", "24h", "--horizon", "6h", *to_options(tiny_settings)]
 
 
-def fit_demo_tables(tables, settings):
+def fit_demo_tables(name, tables, settings):
+    """The first of xdist's workers trains the run, and the other loads the finished run."""
     from mmists_jax import Forecaster
 
-    # xdist's workers share one token store, which rejects a second writer.
-    with filelock.FileLock(Path(os.environ["MMISTS_CACHE"]) / "fitted.lock"):
-        return Forecaster(history="24h", horizon="6h", settings=settings).fit(*tables)
+    run = Path(os.environ["MMISTS_CACHE"]) / "fixtures" / name
+    with filelock.FileLock(run.with_suffix(".lock")):
+        return Forecaster(history="24h", horizon="6h", settings=settings).fit(*tables, run=run)
 
 
 @pytest.fixture(scope="session")
 def fitted(demo_tables, tiny_settings):
     """With a note correction."""
-    return fit_demo_tables(demo_tables, tiny_settings)
+    return fit_demo_tables("notes", demo_tables, tiny_settings)
 
 
 @pytest.fixture(scope="session")
 def fitted_with_prompt(demo_tables, tiny_settings):
     """With the tokens of each window's image, notes and statistics."""
-    return fit_demo_tables(demo_tables, tiny_settings | IN_PROMPT)
+    return fit_demo_tables("fusion", demo_tables, tiny_settings | IN_PROMPT)

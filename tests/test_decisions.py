@@ -128,7 +128,10 @@ def test_importance_separates_plan_from_noise(model):
 def test_importance_includes_notes(fitted):
     result = fitted.evaluate(importance=True)
     (notes,) = (row for row in result["importance"] if row["kind"] == "notes")
-    assert notes["low"] < notes["high"] and "notes" in format_result(result)
+    assert 0 < notes["low"] < notes["importance"] < notes["high"]
+    assert "notes" in format_result(result)
+    without_notes = fitted.evaluate(importance=True, mllm=False)["importance"]
+    assert without_notes and all(row["kind"] != "notes" for row in without_notes)
 
 
 def test_refit_changes_forecasts_and_keeps_held_out_scores(model, unrefitted, run):
@@ -147,21 +150,21 @@ def test_refitted_model_is_scored_on_later_rows_only(model, run):
         revised = FULL_TABLE.round({"value": 2})
         scored = forecaster.load_evaluation_data(revised, None, STATICS, split="test")
         times = scored.samples.target_rows.time[scored.samples.locate_queries()]
-        assert scored.model.is_refit and times.min() >= END.timestamp()
+        assert scored.run.is_refit and times.min() >= END.timestamp()
 
 
 def test_warm_start_holds_out_only_new_rows(model, tmp_path):
     new_id = build_frame(["newcomer"], FULL_TABLE["time"].unique()[:99], 5.0, "level")
     extra = FULL_TABLE.query("variable == 'noise'").assign(variable="extra")
     newer = pd.concat([FULL_TABLE, new_id, extra])
-    updated = copy.copy(model).fit(newer, warm_start=True)
+    updated = copy.copy(model).fit(newer, warm_start=True, refit=True)
     assert updated.model.task.variables == ("dose", "level", "noise", "extra")
     assert updated.model.task.cutoffs[0] >= END.timestamp()
-    assert len(updated.model.run.read_metrics()) == 2 and updated.model.is_refit
+    assert len(updated.model.snapshot.parse_metrics()) == 2 and updated.model.is_refit
     updated.save(tmp_path / "updated")
     result = Forecaster.load(tmp_path / "updated").evaluate(newer, static_table=STATICS)
     assert result["mse"] == updated.evaluate()["mse"] < 0.3
-    with pytest.raises(InputError, match="no later ones to validate on"):
+    with pytest.raises(InputError, match="trained on every row"):
         copy.copy(model).fit(TABLE, warm_start=True)
 
 
@@ -171,7 +174,7 @@ def test_train_command_continues_run(unrefitted, tmp_path):
     command = (
         "mmists_jax.train",
         "--init-from",
-        unrefitted.model.run.path,
+        unrefitted.model.path,
         "--run",
         tmp_path / "new",
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from tests.support.commands import NO_PRIOR
+from tests.support.commands import DEFAULT_REFIT
 
 EXAMPLES = Path(__file__).parents[1] / "notebooks/examples"
 
@@ -20,6 +20,6 @@ def test_example_runs_and_shows_progress(name, tiny_settings, tmp_path, monkeypa
         if cell.cell_type == "code":
             exec(cell.source, namespace)
         if "settings" in cell.metadata.get("tags", ()):
-            namespace |= {"SETTINGS": tiny_settings | NO_PRIOR, "DAY_COUNT": 30}
+            namespace |= {"SETTINGS": tiny_settings | DEFAULT_REFIT, "DAY_COUNT": 30}
     assert namespace["figure"]._repr_png_().startswith(b"\x89PNG")
     assert "epoch 3.0/3" in capsys.readouterr().out

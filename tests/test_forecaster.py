@@ -18,43 +18,37 @@ def assert_same_forecasts(a, b):
 
 
 @pytest.fixture(scope="module")
-def few(vitals):
+def three_id_table(vitals):
     return vitals[vitals["id"] < "generated-0003"]
 
 
-def test_predict_starts_after_last_observation(fitted, few, notes):
-    forecasts = fitted.predict(few, notes=notes, every="2h")
+def test_predict_starts_after_last_observation(fitted, three_id_table, notes):
+    forecasts = fitted.predict(three_id_table, notes=notes, every="2h")
     assert list(forecasts) == ["id", "time", "variable", *NUMBERS, "origin", "history_count"]
-    lead = forecasts["time"] - forecasts["id"].map(few.groupby("id")["time"].max())
+    lead = forecasts["time"] - forecasts["id"].map(three_id_table.groupby("id")["time"].max())
     assert len(forecasts) == 3 * 3 * 4
     assert set(lead) == {pd.Timedelta(hours=hours) for hours in (2, 4, 6)}
     assert (np.diff(forecasts[NUMBERS[1:]], axis=1) > 0).all()
     assert forecasts.query("variable == 'temperature'")["forecast"].between(34, 40).all()
 
 
-def test_evaluate_matches_predict(fitted, vitals, notes):
-    sample = fitted._dataset["test"]
-    sample = sample[~sample.windows["just_after"] & (sample.count_rows("history") > 0)][:1]
-    scored = fitted.model.compute_forecasts(
-        sample, fitted.model.open_stored_tokens(fitted._dataset.samples, None, False)
-    )
-    origin = pd.Timestamp(sample.windows["origin"][0], unit="s")
-    at = pd.DataFrame(
-        {
-            "id": sample.table.ids[sample.windows["record"][0]],
-            "time": origin + pd.to_timedelta(scored.queries.time, unit="s"),
-            "variable": np.array(sample.table.variables)[scored.queries.variable],
-        }
-    )
-    np.testing.assert_allclose(
-        fitted.predict(vitals, notes=notes, at=at, origin=origin)["forecast"],
-        scored.point,
-        rtol=1e-4,
-    )
+def test_evaluate_matches_predict(fitted, vitals, notes, tmp_path):
+    result = fitted.evaluate(save_forecasts=tmp_path / "scored.parquet")
+    scored = pd.read_parquet(tmp_path / "scored.parquet")
+    assert len(scored) == result["targets"] and scored["sample"].nunique() > 10
+    at = scored[["id", "variable", "origin"]].assign(time=scored["target_time"])
+    forecasts = fitted.predict(vitals, notes=notes, at=at)
+    np.testing.assert_allclose(forecasts[NUMBERS], scored[NUMBERS], rtol=1e-4)
+
+    task = fitted.model.task
+    unit = scored["variable"].map(dict(zip(task.variables, task.score_unit, strict=True)))
+    squared_errors = ((forecasts["forecast"] - scored["value"]) / unit) ** 2
+    mse = squared_errors.groupby(scored["variable"]).mean().mean()
+    assert result["mse"] == pytest.approx(mse, rel=1e-3)
 
 
-def test_predict_ignores_row_order_and_other_ids(fitted, few, notes):
-    rows = few[few["id"] == FIRST]
+def test_predict_ignores_row_order_and_other_ids(fitted, three_id_table, notes):
+    rows = three_id_table[three_id_table["id"] == FIRST]
     alone = fitted.predict(rows, notes=notes, every="3h")
     oversized = pd.DataFrame(
         {
@@ -64,15 +58,15 @@ def test_predict_ignores_row_order_and_other_ids(fitted, few, notes):
             "value": 1e9,
         }
     )
-    crowd = pd.concat([few, oversized]).sample(frac=1, random_state=0)
+    crowd = pd.concat([three_id_table, oversized]).sample(frac=1, random_state=0)
     together = fitted.predict(crowd, notes=notes, every="3h")
     assert np.isfinite(together[NUMBERS]).all(axis=None)
     assert_same_forecasts(together[together["id"] == FIRST], alone)
     assert_same_forecasts(fitted.predict(crowd, notes=notes, at=alone[::-1]), alone[::-1])
 
 
-def test_predict_ignores_rows_from_origin(fitted, few, notes):
-    rows = few[few["id"] == FIRST]
+def test_predict_ignores_rows_from_origin(fitted, three_id_table, notes):
+    rows = three_id_table[three_id_table["id"] == FIRST]
     origin = rows["time"].iloc[30]
 
     def predict(start):
@@ -89,22 +83,22 @@ def test_predict_ignores_rows_from_origin(fitted, few, notes):
     assert not predict(origin).equals(predict(origin - pd.Timedelta("3h")))
 
 
-def test_note_in_prompt_changes_forecasts_of_its_id_only(fitted_with_prompt, few):
-    last_times = few.groupby("id", as_index=False)["time"].max()
+def test_note_in_prompt_changes_forecasts_of_its_id_only(fitted_with_prompt, three_id_table):
+    last_times = three_id_table.groupby("id", as_index=False)["time"].max()
     notes = last_times.assign(time=last_times["time"] - pd.Timedelta("1h"), text="Family visited.")
     edited = notes.assign(text=notes["text"].mask(notes["id"] == FIRST, "Fever expected."))
-    before = fitted_with_prompt.predict(few, every="6h", notes=notes)
-    after = fitted_with_prompt.predict(few, every="6h", notes=edited)
+    before = fitted_with_prompt.predict(three_id_table, every="6h", notes=notes)
+    after = fitted_with_prompt.predict(three_id_table, every="6h", notes=edited)
     is_changed = ~np.isclose(before["forecast"], after["forecast"], rtol=1e-6, atol=0)
     assert set(before["id"][is_changed]) == {FIRST}
     pd.testing.assert_frame_equal(
-        fitted_with_prompt.predict(few, every="6h", notes=notes, mllm=False),
-        fitted_with_prompt.predict(few, every="6h", notes=edited, mllm=False),
+        fitted_with_prompt.predict(three_id_table, every="6h", notes=notes, mllm=False),
+        fitted_with_prompt.predict(three_id_table, every="6h", notes=edited, mllm=False),
     )
 
 
-def test_predict_accepts_missing_variables_and_new_ids(fitted, few, caplog):
-    table = few[few["variable"] == "lactate"]
+def test_predict_accepts_missing_variables_and_new_ids(fitted, three_id_table, caplog):
+    table = three_id_table[three_id_table["variable"] == "lactate"]
     at = pd.DataFrame({"id": ["newcomer"], "time": ["2025-03-01 12:00"]})
     forecasts = fitted.predict(table, at=at)
     assert len(forecasts) == 4
@@ -121,14 +115,16 @@ def test_predict_accepts_missing_variables_and_new_ids(fitted, few, caplog):
     ("lead", "message"),
     [("0s", "before the origin"), ("361min", "more than the model's horizon of 6h")],
 )
-def test_predict_rejects_query_outside_horizon(fitted, few, lead, message):
-    last = few.loc[few["id"] == FIRST, "time"].max()
+def test_predict_rejects_query_outside_horizon(fitted, three_id_table, lead, message):
+    last = three_id_table.loc[three_id_table["id"] == FIRST, "time"].max()
     with pytest.raises(InputError, match=f"{message}.* of id '{FIRST}'"):
-        fitted.predict(few, at=pd.DataFrame({"id": [FIRST], "time": [last + pd.Timedelta(lead)]}))
+        fitted.predict(
+            three_id_table, at=pd.DataFrame({"id": [FIRST], "time": [last + pd.Timedelta(lead)]})
+        )
 
 
 def test_save_writes_self_contained_run_without_ids(
-    fitted, few, notes, tiny_mllm, tmp_path, monkeypatch
+    fitted, three_id_table, notes, tiny_mllm, tmp_path, monkeypatch
 ):
     fitted.save(tmp_path / "run")
     fitted.save(tmp_path / "run")  # the same run again changes nothing
@@ -137,7 +133,8 @@ def test_save_writes_self_contained_run_without_ids(
         tmp_path / "run", backbone=shutil.copytree(tiny_mllm, tmp_path / "moved")
     )
     pd.testing.assert_frame_equal(
-        loaded.predict(few, notes=notes, every="3h"), fitted.predict(few, notes=notes, every="3h")
+        loaded.predict(three_id_table, notes=notes, every="3h"),
+        fitted.predict(three_id_table, notes=notes, every="3h"),
     )
     content = b"".join(
         path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()
@@ -149,7 +146,7 @@ def test_save_writes_self_contained_run_without_ids(
     (tmp_path / "moved/tokenizer_config.json").write_text("{}")
     with pytest.raises(InputError, match="not those that the tokens were made with"):
         moved = Forecaster.load(tmp_path / "run", backbone=tmp_path / "moved")
-        moved.predict(few, notes=notes, every="3h")
+        moved.predict(three_id_table, notes=notes, every="3h")
 
 
 def test_save_rejects_copy_without_weights(fitted, tmp_path):
@@ -168,10 +165,10 @@ def test_load_rejects_edited_settings(fitted, tmp_path, old, new):
         Forecaster.load(tmp_path / "run")
 
 
-def test_predict_rejects_changed_task_option(fitted, few):
+def test_predict_rejects_changed_task_option(fitted, three_id_table):
     with pytest.raises(InputError, match="training fixed horizon as '6h'"):
-        fitted.predict(few, every="3h", horizon="12h")
-    assert len(fitted.predict(few, every="3h", horizon="6h", mllm=False))
+        fitted.predict(three_id_table, every="3h", horizon="12h")
+    assert len(fitted.predict(three_id_table, every="3h", horizon="6h", mllm=False))
 
 
 def test_report_overwrites_no_table(fitted, tmp_path):
@@ -181,44 +178,46 @@ def test_report_overwrites_no_table(fitted, tmp_path):
     assert (tmp_path / "vitals.csv").read_text() == "mine"
 
 
-def test_evaluate_scores_other_tables_and_calibrates_on_validation(fitted, few):
+def test_evaluate_scores_other_tables_and_calibrates_on_validation(fitted, three_id_table):
     result = json.loads(json.dumps(fitted.evaluate(split="val")))
     assert 0.76 < result["coverage"] < 0.85
     assert 0.92 < result["without_mllm"]["coverage_95"] < 0.98
-    unblended = min(line["val_mse"] for line in fitted.model.run.read_metrics())
+    unblended = min(line["val_mse"] for line in fitted.model.snapshot.parse_metrics())
     assert result["without_mllm"]["mse"] == pytest.approx(unblended, rel=0.05)
-    other = fitted.evaluate(few.assign(id="other-" + few["id"]), split="all")
-    assert 0.9 * len(few) < other["targets"] < 1.3 * len(few)  # default windows overlap
+    other = fitted.evaluate(three_id_table.assign(id="other-" + three_id_table["id"]), split="all")
+    assert (
+        0.9 * len(three_id_table) < other["targets"] < 1.3 * len(three_id_table)
+    )  # default windows overlap
 
 
 def test_evaluate_suggests_all_for_empty_split(fitted, vitals):
-    train = fitted._dataset["train"]
+    train = fitted.load_evaluation_data(split="train").samples
     trained_on = train.table.ids[train.windows["record"][0]]
     with pytest.raises(InputError, match=r"has no targets; try split='all'$"):
         fitted.evaluate(vitals[vitals["id"] == trained_on], mllm=False)
 
 
-def test_predict_is_invariant_to_time_zone(vitals, few, tmp_path):
+def test_predict_is_invariant_to_time_zone(vitals, three_id_table, tmp_path):
     def convert_zone(table, zone):
         return table.assign(time=table["time"].dt.tz_localize("UTC").dt.tz_convert(zone))
 
     model = Forecaster(history="24h", horizon="6h", mllm=False, settings=SMALL).fit(
         convert_zone(vitals, "UTC")
     )
-    expected = model.predict(convert_zone(few, "UTC"), every="3h")
+    expected = model.predict(convert_zone(three_id_table, "UTC"), every="3h")
     for zone, offset in [("Asia/Kolkata", "+05:30"), ("America/New_York", "-05:00")]:
-        convert_zone(few, zone).to_csv(tmp_path / "t.csv", index=False)
-        for source in (convert_zone(few, zone), tmp_path / "t.csv"):
+        convert_zone(three_id_table, zone).to_csv(tmp_path / "t.csv", index=False)
+        for source in (convert_zone(three_id_table, zone), tmp_path / "t.csv"):
             forecasts = model.predict(source, every="3h")
             assert_same_forecasts(forecasts, expected)
             assert forecasts["time"].tolist() == expected["time"].tolist()
             assert str(forecasts["time"][0]).endswith(offset)
     with pytest.raises(InputError, match="without a zone, but they must be dates with a zone"):
-        model.predict(few, every="3h")
+        model.predict(three_id_table, every="3h")
 
 
 @pytest.fixture(scope="module")
-def awkward():
+def degenerate_table():
     """A wide table whose future is told by a dose, a ward, and nothing else."""
     random = np.random.default_rng(0)
     ward = random.choice(["east", "west"], 120)
@@ -242,7 +241,7 @@ def awkward():
     return table
 
 
-def test_fit_handles_roles_and_degenerate_variables(awkward):
+def test_fit_handles_roles_and_degenerate_variables(degenerate_table):
     targets = ["tiny", "huge", "constant", "once", "unseen"]
     model = Forecaster(
         history=8,
@@ -255,8 +254,8 @@ def test_fit_handles_roles_and_degenerate_variables(awkward):
         targets=targets,
         mllm=False,
         settings={"train.epochs": 60},
-    ).fit(awkward)
-    test = awkward[awkward["part"] == "test"]
+    ).fit(degenerate_table)
+    test = degenerate_table[degenerate_table["part"] == "test"]
     forecasts = model.predict(test[test["hour"] < 4].drop(columns="part"), every=4)
     assert list(forecasts.columns[:2]) == ["bed", "hour"]
     assert forecasts["bed"].dtype.kind == "i"
@@ -283,9 +282,11 @@ def test_fit_beats_baselines_on_forty_windows():
     assert result["mse"] < 0.5 * min(rows["mse"] for rows in result["baselines"].values())
 
 
-def test_evaluate_warns_when_baseline_wins(fitted, few, caplog):
+def test_evaluate_warns_when_baseline_wins(fitted, three_id_table, caplog):
     fitted.evaluate(
-        few.assign(value=few.groupby(["id", "variable"])["value"].transform("first")),
+        three_id_table.assign(
+            value=three_id_table.groupby(["id", "variable"])["value"].transform("first")
+        ),
         split="all",
         mllm=False,
     )

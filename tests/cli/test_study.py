@@ -13,11 +13,12 @@ from tests.support.commands import NO_PRIOR, assert_fails, run_command
 from tests.support.processes import start_command, wait_for_exit, wait_until
 
 
+@pytest.mark.slow
 def test_study_resumes_after_kill(source, fitted, tmp_path):
     out = tmp_path / "study"
     study = ["mmists_jax.study", *source, "--out", out, "--seeds", 0, 1]
     study += ["--variants", "default", "shuffled", "--store", tmp_path / "stores"]
-    stored = fitted.load_evaluation_data(split="all").store.directory
+    stored = fitted.load_evaluation_data(split="all").stores.notes.store.directory
     own = shutil.copytree(stored, tmp_path / "stores" / stored.name)
     with start_command(*study) as process:
         wait_until((out / "runs/default,seed=1/run.json").exists, process)

@@ -107,16 +107,20 @@ def test_predict_and_report_follow_variant(
 ):
     fitted = fitted_with_prompt
     # One training serves all: tokens have the same width whatever the MLLM is shown.
-    few = vitals[vitals["id"] == vitals["id"][0]]
-    before = fitted.predict(few, every="3h", notes=notes[notes["id"].isin(few["id"])])
+    one_id_table = vitals[vitals["id"] == vitals["id"][0]]
+    before = fitted.predict(
+        one_id_table, every="3h", notes=notes[notes["id"].isin(one_id_table["id"])]
+    )
     model = fitted.model
     kept = "embed.backbone", "embed.layer", "embed.precision"
     own = {key: model.config.to_settings()[key] for key in kept}
     config = load_config([variant], own)
     spec = EmbeddingSpec(config.embed, model.config.data.description, model.task)
     for name, value in [("spec", spec), ("extractor", load_extractor(spec))]:
-        monkeypatch.setattr(model, name, value)
-    after = fitted.predict(few, every="3h", notes=notes[notes["id"].isin(few["id"])])
+        monkeypatch.setitem(vars(model), name, value)  # a run is frozen
+    after = fitted.predict(
+        one_id_table, every="3h", notes=notes[notes["id"].isin(one_id_table["id"])]
+    )
     assert np.isfinite(after["forecast"]).all()
     assert (after["forecast"] != before["forecast"]).any()
 

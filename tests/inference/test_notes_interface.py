@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -61,8 +62,11 @@ def test_importance_ranks_notes_first(fitted):
 def test_report_lists_escaped_notes_by_effect(fitted, vitals, notes):
     tables = vitals, notes.assign(text=notes["text"] + " <b>")
     renamed = (rows.assign(id="<i>" + rows["id"]) for rows in tables)
-    model, _, samples, store, _ = fitted.load_evaluation_data(*renamed, split="all")
-    section = "".join(_render_note_effects(model, samples, store))
+    scored = fitted.load_evaluation_data(*renamed, split="all")
+    pipeline = scored.build_pipeline()
+    samples = pipeline.attach_prior(scored.samples)
+    forecasts = pipeline.compute_forecasts(samples)
+    section = "".join(_render_note_effects(scored.run, samples, scored.stores.notes, forecasts))
     assert "<b>" not in section and "<i>" not in section
     assert section.count("&lt;b&gt;") == section.count("&lt;i&gt;") == 10
     assert not any(text in section for text in ("Family visited", "Bed linen", "Ate lunch"))
@@ -97,10 +101,13 @@ def test_auto_turns_mllm_off_without_notes(without_notes, fitted):
     ],
     ids=str,
 )
-def test_explicit_choice_overrides_auto(without_notes, options, expected, caplog):
-    forecaster = Forecaster(**WINDOWS, **options)
-    config = forecaster._resolve_mllm(forecaster.config, without_notes._dataset, None)
-    assert config.model.mllm == expected
+def test_explicit_choice_overrides_auto(vitals, options, expected, caplog, monkeypatch):
+    # `fit` stops where it would run the MLLM, with its settings resolved.
+    prepare_stores = mock.Mock(side_effect=InterruptedError)
+    monkeypatch.setattr("mmists_jax.training.fitting.prepare_stores", prepare_stores)
+    with pytest.raises(InterruptedError):
+        Forecaster(**WINDOWS, **options).fit(vitals)
+    assert prepare_stores.call_args.args[0].model.mllm == expected
     assert caplog.text.count("The MLLM is off, as there are no notes") == (not expected)
 
 

@@ -3,10 +3,6 @@ import types
 
 import numpy as np
 import pytest
-from mmists_jax.inference.blending import apply_blend, fit_blend
-from mmists_jax.inference.calibration import apply_calibration, fit_calibration
-from mmists_jax.inference.point_masses import add_point_masses
-from mmists_jax.inference.shrinkage import WindowCounter
 
 from mmists_jax.config import DataConfig
 from mmists_jax.data.forecasts import Forecasts
@@ -14,12 +10,17 @@ from mmists_jax.data.levels import KNOT_LOGITS
 from mmists_jax.data.naive import compute_naive_forecasts
 from mmists_jax.data.samples import PriorForecasts
 from mmists_jax.evaluation.metrics import score_forecasts
+from mmists_jax.inference.postprocessing.blending import fit_blend
+from mmists_jax.inference.postprocessing.calibration import fit_calibration
+from mmists_jax.inference.postprocessing.point_masses import PointMasses
+from mmists_jax.inference.postprocessing.shrinkage import WindowCounter
 from mmists_jax.preprocessing.dataset_builder import load_dataset
 from mmists_jax.runtime.ragged import compute_offsets
 from tests.support.forecasts import build_queries
 from tests.support.tables import build_frame, build_ids
 
 INDEPENDENT = types.SimpleNamespace(count_windows=lambda sample: len(np.unique(sample)))
+PRIOR = types.SimpleNamespace(reads_known_future=False)
 
 
 def build_dataset(values):
@@ -45,19 +46,19 @@ def draw_overconfident_forecasts(count, seed):
 
 
 def test_calibration_restores_coverage_at_each_lead_time(walks):
-    terms = fit_calibration(draw_overconfident_forecasts(6000, 0), walks.task, INDEPENDENT)
-    forecasts = apply_calibration(draw_overconfident_forecasts(20_000, 1), terms, walks.task)
+    calibration = fit_calibration(draw_overconfident_forecasts(6000, 0), walks.task, INDEPENDENT)
+    forecasts = calibration.apply(draw_overconfident_forecasts(20_000, 1), samples=None)
     below = forecasts.queries.value[:, None] < forecasts.compute_quantiles([0.025, 0.1, 0.9, 0.975])
     for rows in (forecasts.queries.time < 0.6, forecasts.queries.time > 1.4):
         np.testing.assert_allclose(below[rows].mean(axis=0), [0.025, 0.1, 0.9, 0.975], atol=0.02)
 
 
 def test_calibration_shrinks_on_few_windows(walks):
-    few, many = (
-        fit_calibration(draw_overconfident_forecasts(n, 0), walks.task, INDEPENDENT)
+    small_sample_terms, large_sample_terms = (
+        fit_calibration(draw_overconfident_forecasts(n, 0), walks.task, INDEPENDENT).terms
         for n in (4, 4000)
     )
-    assert abs(few).max() < 0.5 * many.mean()
+    assert abs(small_sample_terms).max() < 0.5 * large_sample_terms.mean()
 
 
 def test_window_counter_discounts_windows_of_one_id(walks):
@@ -81,14 +82,15 @@ def attach_prior(samples, center):
     windows["prior_row"] = compute_offsets(samples.count_rows("queries"))[:-1]
     knots = build_logistic_forecasts(samples.gather_queries(), center).knots
     flags = np.ones(len(knots), bool)
-    prior = PriorForecasts(knots, np.zeros((len(knots), 0)), flags, flags * 100.0)
+    hidden = np.zeros((len(knots), 0))
+    prior = PriorForecasts(knots, hidden, flags * 100.0, ~flags, flags, np.zeros((len(knots), 5)))
     return dataclasses.replace(samples, windows=windows, prior=prior)
 
 
 def test_blend_moves_towards_better_naive_forecast(walks):
     def fit_weights(samples):
         forecasts = build_logistic_forecasts(samples.gather_queries())
-        return fit_blend(forecasts, attach_prior(samples, 0.0), INDEPENDENT)[0]
+        return fit_blend(forecasts, attach_prior(samples, 0.0), INDEPENDENT, PRIOR).weights[0]
 
     assert fit_weights(walks["all"])[2] > 0.8
     assert fit_weights(walks["all"][20:23])[2] < 0.2
@@ -97,7 +99,7 @@ def test_blend_moves_towards_better_naive_forecast(walks):
 def test_blend_moves_towards_better_prior(walks):
     samples = attach_prior(walks["all"], walks["all"].gather_queries().value)
     forecasts = build_logistic_forecasts(samples.gather_queries())
-    blended = apply_blend(forecasts, samples, fit_blend(forecasts, samples, INDEPENDENT))
+    blended = fit_blend(forecasts, samples, INDEPENDENT, PRIOR).apply(forecasts, samples)
     value = forecasts.queries.value
     for center in (blended.point, blended.compute_quantiles([0.5])[:, 0]):
         assert abs(center - value).mean() < 0.05 * abs(value).mean()
@@ -109,5 +111,5 @@ def test_point_masses_capture_repeated_values_only(walks):
         samples = dataset["all"][dataset["all"].count_rows("history") > 8]
         last = compute_naive_forecasts(samples)[:, 0]
         forecasts = build_logistic_forecasts(samples.gather_queries(), last + 0.01)
-        knots = add_point_masses(forecasts, samples).knots
+        knots = PointMasses().apply(forecasts, samples).knots
         assert ((knots[:, 7] == last) == expected).all() and (np.diff(knots) >= 0).all()

@@ -1,4 +1,4 @@
-"""Real commands, killed and starved, must end as undisturbed ones do."""
+"""Real commands, killed and starved, must end as uninterrupted ones do."""
 
 import signal
 import time
@@ -12,7 +12,7 @@ from mmists_jax.runs.directory import RunDirectory
 from tests.support.commands import IN_PROMPT, NO_PRIOR, assert_fails, run_command, to_options
 from tests.support.processes import run_limited, start_command, wait_for_exit, wait_until
 
-EARLY_STOPPING = NO_PRIOR | {"train.epochs": 100, "train.patience": 25}
+EARLY_STOPPING = NO_PRIOR | {"train.epochs": 100, "train.patience": 25, "train.refit": True}
 
 
 def count_written_samples(root):
@@ -38,9 +38,9 @@ def test_extraction_recovers_from_faults(source, tmp_path):
     root = tmp_path / "stores"
     source = [*source, *to_options(IN_PROMPT), "--stride", "1h"]
     command = ["embed.extract", *source, "--store", root]
-    with start_command("embed.extract", *source, "--store", tmp_path / "whole") as undisturbed:
+    with start_command("embed.extract", *source, "--store", tmp_path / "whole") as process:
         assert_fails(run_limited("RLIMIT_FSIZE", 100_000, *command), "free some space")
-        wait_for_exit(undisturbed)
+        wait_for_exit(process)
 
     for how in (signal.SIGKILL, signal.SIGINT):
         moment = count_written_samples(root) + random.integers(20, 200)
@@ -67,8 +67,8 @@ def train(source, fitted):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(train, tmp_path_factory):
-    run = tmp_path_factory.mktemp("undisturbed")
+def uninterrupted_run(train, tmp_path_factory):
+    run = tmp_path_factory.mktemp("uninterrupted")
     with start_command(*train, run) as process:
         wait_for_exit(process)
     return RunDirectory(run)
@@ -87,10 +87,10 @@ def assert_same_run(run, other):
 
 
 @pytest.mark.slow
-def test_training_recovers_from_faults(train, undisturbed, tmp_path, caplog):
+def test_training_recovers_from_faults(train, uninterrupted_run, tmp_path, caplog):
     random = np.random.default_rng(0)
     run = RunDirectory(tmp_path)
-    assert len(undisturbed.read_metrics()) < EARLY_STOPPING["train.epochs"]
+    assert len(uninterrupted_run.read_metrics()) < EARLY_STOPPING["train.epochs"]
     early, late = random.integers([3, 12], [8, 20])
     moments = [
         (signal.SIGKILL, lambda: any(run.best.glob("*-tmp*"))),
@@ -115,5 +115,6 @@ def test_training_recovers_from_faults(train, undisturbed, tmp_path, caplog):
         process.send_signal(signal.SIGCONT)
         assert "Resuming after epoch" in wait_for_exit(process)
     assert not run.unfinished.exists()
-    assert_same_run(run, undisturbed)
+    assert_same_run(run, uninterrupted_run)
+    assert_same_run(run.refit, uninterrupted_run.refit)
     assert not [*tmp_path.rglob("*-tmp*"), *tmp_path.glob(".partial-*")]

@@ -80,6 +80,7 @@ def test_wheel_declares_every_imported_package(wheel):
     assert {"cuda", "tpu"} <= set(re.findall(r"Provides-Extra: (\w+)", metadata))
 
 
+@pytest.mark.slow
 def test_base_install_trains_and_names_extra(wheel, vitals, tmp_path):
     site = tmp_path / "site"
     run_pip("install", "--target", site, wheel)

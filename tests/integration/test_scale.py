@@ -35,7 +35,7 @@ def build_device_environment(count):
 
 def assert_same_to_rounding(run, fitted):
     ours = RunDirectory(run).read_metrics()
-    single = fitted.model.run.read_metrics()
+    single = fitted.model.snapshot.parse_metrics()
     for name in ("epoch", "train_loss", "val_mse"):
         np.testing.assert_allclose([x[name] for x in ours], [x[name] for x in single], rtol=1e-3)
     # Training amplifies rounding in a few weights, as where a ReLU's input is near 0.
@@ -104,7 +104,7 @@ def test_workers_reject_overlap_and_gaps(tmp_path, monkeypatch):
 
 
 def test_workers_on_different_devices_complete_store(fitted_with_prompt, tmp_path, monkeypatch):
-    samples = fitted_with_prompt._dataset.samples
+    samples = fitted_with_prompt.load_evaluation_data(split="test").dataset.samples
     backbone = load_backbone(fitted_with_prompt.model.spec)
     for rank, tokens in enumerate([1024, 5000]):
         monkeypatch.setattr(type(backbone), "batch_tokens", tokens)

@@ -1,6 +1,7 @@
 """A table gives the same results, warnings and errors in many batches as in one."""
 
 import logging
+import mmap
 
 import numpy as np
 import pandas as pd
@@ -125,14 +126,27 @@ def test_window_tokens_are_independent_of_chunk_size(fitted_with_prompt, vitals,
     pd.testing.assert_frame_equal(actual, expected, rtol=1e-2)
 
 
-def test_training_on_file_backed_columns_gives_same_forecasts(rows, tiny_chunks):
+def is_file_backed(array):
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(getattr(array, "obj", array), mmap.mmap)
+
+
+def test_training_on_file_backed_columns_gives_same_forecasts(vitals, tiny_chunks):
+    def list_columns(model):
+        observations = model.load_evaluation_data(split="train").samples.table.observations
+        return observations.record, observations.time, observations.variable, observations.value
+
     def fit_model():
-        return Forecaster(**WINDOWS, settings=SMALL | {"train.epochs": 1}, mllm=False).fit(rows)
+        settings = SMALL | {"train.epochs": 1}
+        return Forecaster(history="24h", horizon="6h", settings=settings, mllm=False).fit(vitals)
 
     expected = fit_model()
-    with tiny_chunks(100):
+    with tiny_chunks(1000):
         actual = fit_model()
-    forecasts = (model.predict(rows, every="12h") for model in (actual, expected))
+    assert all(map(is_file_backed, list_columns(actual)))
+    assert not any(map(is_file_backed, list_columns(expected)))
+    forecasts = (model.predict(vitals, every="6h") for model in (actual, expected))
     pd.testing.assert_frame_equal(*forecasts, check_exact=True)
 
 

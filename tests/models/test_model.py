@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from flax import nnx
-from mmists_jax.models.priors.inference import PretrainedPrior
 
 from mmists_jax.config import load_config
 from mmists_jax.data.histories import Histories, Queries
@@ -20,9 +19,13 @@ from mmists_jax.models.mmists.features.seasonality import remove_seasons
 from mmists_jax.models.mmists.inputs import QueryList
 from mmists_jax.models.mmists.mmists import MMISTS
 from mmists_jax.models.mmists.network import Network
+from mmists_jax.models.priors.architectures import SHIPPED_WEIGHTS, load_prior
+from mmists_jax.models.priors.fitted_prior import FittedPrior
 from mmists_jax.models.priors.statistics import compute_variable_statistics
+from mmists_jax.models.priors.statistics_sources import TrainStatistics
 from mmists_jax.preprocessing.dataset_builder import load_dataset
 from mmists_jax.training.loss import LossWeights, compute_loss
+from mmists_jax.training.objective import PINBALL_WEIGHT, PINBALL_WEIGHT_WITH_PRIOR
 from mmists_jax.training.origin_shifts import OriginShifts
 from mmists_jax.training.target_sampling import draw_targets
 from tests.support import reference
@@ -66,12 +69,12 @@ class Setup:
         self.task = self.data.task
         self.prior_width = 0
         if self.config.model.prior:
-            prior = PretrainedPrior()
+            prior = load_prior(SHIPPED_WEIGHTS)
             rows = self.data.select_training_rows()
             statistics = compute_variable_statistics(rows, VARIABLES, self.task.history)
-            self.attach_prior = lambda part: prior.attach_forecasts(part, self.task, statistics)
-            self.samples = self.attach_prior(self.samples)
-            self.prior_width = prior.width
+            self.prior = FittedPrior(prior, TrainStatistics(statistics))
+            self.samples = self.prior.attach_forecasts(self.samples, self.task)
+            self.prior_width = prior.hidden_width
         lengths = random.integers(2, 9, len(self.samples))
         release = Release(revision=None, digest="")
         store = TokenStore.create(
@@ -103,11 +106,16 @@ class Setup:
         batcher = self.network.batcher
         batch, targets = batcher.build_batch(samples, batcher.layout, self.store)
         weights = LossWeights.fit(self.samples, np.ones(VARIABLES), 8)
+        pinball_weight = PINBALL_WEIGHT_WITH_PRIOR if self.config.model.prior else PINBALL_WEIGHT
         if not hasattr(self, "_gradient"):
             self._gradient = jax.jit(
                 jax.grad(
                     lambda w, b, t: compute_loss(
-                        self.network.apply_model(w, b), t, weights, self.config.train
+                        self.network.apply_model(w, b),
+                        t,
+                        weights,
+                        self.config.train,
+                        pinball_weight,
                     )
                 )
             )

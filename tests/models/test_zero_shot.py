@@ -3,9 +3,9 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from mmists_jax.models.priors.inference import SHIPPED_WEIGHTS
 
 from mmists_jax import Forecaster, InputError
+from mmists_jax.models.priors.architectures import SHIPPED_WEIGHTS
 from mmists_jax.models.priors.weights import read_arrays, write_arrays
 from tests.support.commands import SMALL, assert_fails, run_command
 from tests.support.tables import build_frame, build_ids
@@ -124,7 +124,7 @@ def test_run_without_epochs_equals_pretrained(table, tmp_path):
 def test_pretrained_forecaster_pickles_and_fits(table):
     model = pickle.loads(pickle.dumps(Forecaster.load_pretrained(settings=SMALL, **TASK)))
     pd.testing.assert_frame_equal(model.predict(table, every="1h"), predict_zero_shot(table))
-    with pytest.raises(InputError, match="no run to score"):
+    with pytest.raises(InputError, match="give it a table"):
         model.evaluate()
     assert model.fit(table).evaluate()["skill"] < 0.2
 

@@ -51,12 +51,12 @@ def test_format_1_run_resumes_to_recorded_weights(unfinished):
     Forecaster(store="stores", settings=settings, **options).fit(**tables, run="run", extract=False)
 
     model = Forecaster.load("run", store="stores")
-    weights = model.model.network.to_arrays(model.model.weights)
+    weights = model.model.builder.network.to_arrays(model.model.weights)
     with np.load("final_weights.npz") as recorded:
         assert list(weights) == list(recorded)
         for name, array in weights.items():  # CPUs round differently, and training amplifies it
             assert abs(array - recorded[name]).mean() < 2e-3, name
-    assert len(model.model.run.read_metrics()) == 4
+    assert len(model.model.snapshot.parse_metrics()) == 4
     forecasts = model.predict(**tables, every="12h")
     np.testing.assert_allclose(
         forecasts.iloc[:, 3:7], pd.read_csv("forecasts.csv").iloc[:, 3:7], atol=0.02
@@ -67,5 +67,6 @@ def test_format_1_run_resumes_to_recorded_weights(unfinished):
 
     # Format 1 keeps no digests of its training rows, so they come from its data.
     Path("run/training_digests.npy").unlink()
+    model = Forecaster.load("run", store="stores")
     result = model.evaluate(pd.read_csv(tables["table"])[:200], split="all", mllm=False)
     assert result["trained_samples"] > 0 and result["samples"] > 0

@@ -5,7 +5,15 @@ import subprocess
 import sys
 from unittest import mock
 
-SMALL = {"model.width": 16, "model.variable_layers": 1, "model.members": 1, "train.epochs": 3}
+SMALL = {
+    "model.width": 16,
+    "model.variable_layers": 1,
+    "model.members": 1,
+    "train.epochs": 3,
+    "train.refit": False,
+}
+# For tests of the default, which refits a table.
+DEFAULT_REFIT = {"train.refit": None}
 # For tests of what the prior has no part in: it adds seconds to each process.
 NO_PRIOR = {"model.prior": False}
 # For tests of windows' tokens, which a table with notes does not get by default.

@@ -12,7 +12,7 @@ from tests.support.tables import HOURS, build_frame, build_ids
 
 TABLE = build_frame(build_ids(12), HOURS)
 LENGTHS = {"history": "8h", "horizon": "4h"}
-SETTINGS = SMALL | NO_PRIOR | {"train.epochs": 2}
+SETTINGS = SMALL | {"train.epochs": 2}
 
 
 def run_backtest(table, **options):

@@ -55,7 +55,9 @@ def attach_random_prior(samples):
     windows["prior_row"] = offsets[:-1]
     random = np.random.default_rng(0)
     knots, hidden = (random.random((offsets[-1], n)) for n in (len(KNOT_LEVELS), WIDTH))
-    prior = PriorForecasts(knots, hidden.astype(np.float16), knots[:, 0] > 0, knots[:, 0])
+    flags = np.ones(len(knots), bool)
+    tails = np.zeros((len(knots), 5))
+    prior = PriorForecasts(knots, hidden.astype(np.float16), knots[:, 0], flags, ~flags, tails)
     return WindowSet(samples.table, samples.target_rows, windows, prior)
 
 
@@ -72,6 +74,7 @@ def test_device_batches_equal_host_batches(is_resident, tmp_path, monkeypatch):
         "data.periods": ["6"],
     }
     settings |= {"data.known_future": ["dose"], "model.max_points": 6, "train.mirror": [["b"]]}
+    settings |= NO_PRIOR  # `train.mirror` requires it
     config = load_config([], settings)
     dataset = load_dataset(config.data, generate_table(random))
     samples = dataset.samples

@@ -6,6 +6,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mmists_jax import Forecaster, InputError
+from mmists_jax.evaluation import metrics
 from mmists_jax.runs import checkpoints
 from mmists_jax.runs.directory import RunDirectory
 from mmists_jax.training import loop
@@ -24,12 +25,12 @@ def list_epoch_scores(run):
 
 
 @pytest.fixture(scope="module")
-def uninterrupted(vitals, tmp_path_factory):
+def uninterrupted_run(vitals, tmp_path_factory):
     return fit_model(vitals, tmp_path_factory.mktemp("run")).model
 
 
 def test_training_resumes_past_corrupt_checkpoint(
-    vitals, uninterrupted, tmp_path, monkeypatch, caplog
+    vitals, uninterrupted_run, tmp_path, monkeypatch, caplog
 ):
     batches = loop.EpochPlanner.plan_epoch
 
@@ -46,9 +47,11 @@ def test_training_resumes_past_corrupt_checkpoint(
     max(files, key=lambda path: path.stat().st_size).write_bytes(b"corrupt")
 
     caplog.set_level("INFO", "mmists")
-    np.testing.assert_array_equal(fit_model(vitals, tmp_path).model.weights, uninterrupted.weights)
+    np.testing.assert_array_equal(
+        fit_model(vitals, tmp_path).model.weights, uninterrupted_run.weights
+    )
     assert "Resuming after epoch 2 of 5" in caplog.text
-    assert list_epoch_scores(tmp_path) == list_epoch_scores(uninterrupted.run.path)
+    assert list_epoch_scores(tmp_path) == list_epoch_scores(uninterrupted_run.path)
 
 
 def truncate_checkpoint(checkpoint):
@@ -57,20 +60,20 @@ def truncate_checkpoint(checkpoint):
 
 
 @pytest.mark.parametrize("corrupt", [shutil.rmtree, truncate_checkpoint])
-def test_training_rewrites_corrupt_best_checkpoint(vitals, uninterrupted, tmp_path, corrupt):
-    run = shutil.copytree(uninterrupted.run.path, tmp_path / "run")
+def test_training_rewrites_corrupt_best_checkpoint(vitals, uninterrupted_run, tmp_path, corrupt):
+    run = shutil.copytree(uninterrupted_run.path, tmp_path / "run")
     corrupt(run / "checkpoints/best")
     with pytest.raises(InputError, match="run its train command again"):
         Forecaster.load(run)
-    np.testing.assert_array_equal(fit_model(vitals, run).model.weights, uninterrupted.weights)
+    np.testing.assert_array_equal(fit_model(vitals, run).model.weights, uninterrupted_run.weights)
 
 
-def test_training_keeps_unresumable_run(vitals, uninterrupted, tmp_path):
-    run = shutil.copytree(uninterrupted.run.path, tmp_path / "run")
+def test_training_keeps_unresumable_run(vitals, uninterrupted_run, tmp_path):
+    run = shutil.copytree(uninterrupted_run.path, tmp_path / "run")
     shutil.rmtree(run / "checkpoints/latest")
     with pytest.raises(InputError, match="no resumable checkpoint"):
         fit_model(vitals, run)
-    np.testing.assert_array_equal(Forecaster.load(run).model.weights, uninterrupted.weights)
+    np.testing.assert_array_equal(Forecaster.load(run).model.weights, uninterrupted_run.weights)
 
 
 def test_failed_save_keeps_checkpoint(tmp_path, monkeypatch):
@@ -89,7 +92,7 @@ def test_failed_save_keeps_checkpoint(tmp_path, monkeypatch):
 def test_training_stops_early(vitals, tmp_path, monkeypatch):
     errors = iter([3, 1, 2])
     monkeypatch.setattr(loop, "MAX_SAVING_FRACTION", np.inf)
-    monkeypatch.setattr(loop.metrics, "compute_validation_pinball", lambda *_: next(errors))
+    monkeypatch.setattr(metrics, "compute_validation_pinball", lambda *_: next(errors))
     with pytest.raises(StopIteration):  # with half of its patience spent
         fit_model(vitals, tmp_path, patience=2)
     errors = iter([1, 0])
@@ -104,9 +107,9 @@ def test_nan_loss_saves_no_checkpoint(vitals, tmp_path):
     assert checkpoints.load_newest_checkpoint(tmp_path / "checkpoints/latest") is None
 
 
-def test_run_directory_rejects_other_data_and_newer_format(vitals, uninterrupted, tmp_path):
+def test_run_directory_rejects_other_data_and_newer_format(vitals, uninterrupted_run, tmp_path):
     with pytest.raises(InputError, match="the data differ"):
-        fit_model(vitals[1:], uninterrupted.run.path)
+        fit_model(vitals[1:], uninterrupted_run.path)
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(InputError, match=r"holds config\.yaml"):
         fit_model(vitals, tmp_path)
@@ -117,7 +120,7 @@ def test_run_directory_rejects_other_data_and_newer_format(vitals, uninterrupted
 
 
 def test_ensemble_members_train_independently(vitals):
-    def model(members):
+    def fit_ensemble(members):
         settings = (
             SMALL
             | NO_PRIOR
@@ -126,9 +129,9 @@ def test_ensemble_members_train_independently(vitals):
         forecaster = Forecaster(history="24h", horizon="6h", mllm=False, settings=settings)
         return forecaster.fit(vitals).model
 
-    single = model(1)
-    pair = model(2)
-    moved = pair.network.to_arrays(pair.weights - pair.network.initial)
+    single = fit_ensemble(1)
+    pair = fit_ensemble(2)
+    moved = pair.builder.network.to_arrays(pair.weights - pair.builder.network.initial)
     assert all(change[member].any() for change in moved.values() for member in range(2))
     np.testing.assert_allclose(pair.weights[0], single.weights[0], atol=1e-3)
     assert abs(pair.weights[1] - pair.weights[0]).max() > 0.1

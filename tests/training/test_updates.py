@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from mmists_jax import Forecaster, InputError
-from tests.support.commands import SMALL
+from tests.support.commands import DEFAULT_REFIT, SMALL
 
 DAYS = pd.date_range("2024-03-04", periods=240)
 OLD_DAY_COUNT = 170
@@ -46,7 +46,7 @@ def get_scored_times(model, *tables):
 
 @pytest.fixture(scope="module")
 def model():
-    settings = SMALL | {"train.epochs": None}
+    settings = SMALL | DEFAULT_REFIT | {"train.epochs": None}
     return Forecaster(**OPTIONS, settings=settings).fit(build_table(OLD_DAY_COUNT))
 
 
@@ -97,6 +97,6 @@ def test_warm_start_rejects_table_with_nothing_new(model):
 
 
 def test_refit_learns_change_in_held_out_rows():
-    settings = SMALL | {"train.epochs": None}
+    settings = SMALL | DEFAULT_REFIT | {"train.epochs": None}
     model = Forecaster(**OPTIONS, settings=settings).fit(build_table(210))
     assert measure_effect(model, 225) == pytest.approx(12, abs=3)
