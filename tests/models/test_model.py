@@ -299,7 +299,9 @@ def test_batch_ignores_future_values(model_setup):
         samples, table=dataclasses.replace(samples.table, observations=changed), future=changed
     )
     if model_setup.prior_width:
-        samples, other = map(model_setup.attach_prior, (samples, other))
+        samples, other = (
+            model_setup.prior.attach_forecasts(part, model_setup.task) for part in (samples, other)
+        )
     (before, old), (after, new) = (
         batcher.build_batch(s, batcher.layout, model_setup.store) for s in (samples, other)
     )
@@ -344,7 +346,7 @@ def test_epoch_batches_share_one_shape(default):
     for i in range(len(default.samples)):
         batch, _ = batcher.build_batch(default.samples[i : i + 1], batcher.layout, default.store)
         unaltered[batch.tokens.states[0].tobytes()] = batch.summary[0]
-    shifts = OriginShifts(default.samples, default.task, train, default.attach_prior)
+    shifts = OriginShifts(default.samples, default.task, train, default.prior)
     for epoch in range(3):
         with_tokens = 0
         for batch, _ in list_step_inputs(shifts, batcher, default.store, train, epoch):

@@ -1,5 +1,7 @@
 """Batches that are built on the device equal those that NumPy builds."""
 
+import types
+
 import jax
 import numpy as np
 import pandas as pd
@@ -49,7 +51,7 @@ def write_store(directory, sample_count, random):
     return ShuffledStore(directory, 0)
 
 
-def attach_random_prior(samples):
+def attach_random_prior(samples, task):
     offsets = compute_offsets(samples.count_rows("queries"))
     windows = samples.windows.copy()
     windows["prior_row"] = offsets[:-1]
@@ -85,7 +87,8 @@ def test_device_batches_equal_host_batches(is_resident, tmp_path, monkeypatch):
         samples = samples[layout.can_hold(samples, config.model)]
     scaling = TokenScaling.fit(store, np.arange(len(samples)))
     batcher = Batcher(dataset.task, config.model, layout, scaling, WIDTH)
-    shifts = OriginShifts(samples, dataset.task, config.train, attach_random_prior, 2)
+    prior = types.SimpleNamespace(attach_forecasts=attach_random_prior)
+    shifts = OriginShifts(samples, dataset.task, config.train, prior, 2)
     arguments = (shifts, batcher, store, config.train, 0)
     sampling = TargetSampling(np.arange(1.0, 4), 30)
 
