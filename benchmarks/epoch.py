@@ -17,12 +17,14 @@ from tqdm import tqdm
 
 from mmists_jax.cli import options
 from mmists_jax.config import load_config
-from mmists_jax.embeddings.lookup import prepare_tokens
+from mmists_jax.embeddings.lookup import prepare_stores
 from mmists_jax.preprocessing.dataset_builder import load_dataset
 from mmists_jax.runs.directory import RunDirectory
-from mmists_jax.training import loop, stages
+from mmists_jax.runs.metadata import fit_metadata
+from mmists_jax.training import loop
 from mmists_jax.training.device_dispatch import DeviceDispatcher
 from mmists_jax.training.dispatch import Dispatcher
+from mmists_jax.training.stages import Stages
 
 EPOCH_COUNT = 5
 
@@ -43,8 +45,10 @@ def print_timings(trainer: loop.Trainer) -> None:
     preparation = time.perf_counter() - started
     epoch = time_epochs(trainer)
     example = trainer.dispatcher.build_example_stack()
-    trainer.steps = lambda state, *_: (state, 0.0)
-    trainer.dispatcher.program = lambda *_: example
+    loss = jax.numpy.zeros(())
+    trainer.steps = lambda state, *_: (state, loss)
+    if isinstance(trainer.dispatcher, DeviceDispatcher):
+        trainer.dispatcher.program = lambda *_: example  # type: ignore[assignment]
     print(
         f"{type(trainer.dispatcher).__name__} on {jax.devices()[0].device_kind}: {epoch:.3f} s an "
         f"epoch, {time_epochs(trainer):.3f} s of the host's, {preparation:.1f} s to prepare",
@@ -60,14 +64,18 @@ def main() -> None:
     settings = options.get_source_settings(arguments) | {"model.mllm": not arguments.no_mllm}
     config = load_config(arguments.config, settings)
     dataset = load_dataset(config.data)
-    store = prepare_tokens(config, dataset, arguments.store and Path(arguments.store))
+    store_root = arguments.store and Path(arguments.store)
+    stores = prepare_stores(config, dataset, store_root)
+    metadata = fit_metadata(config, dataset, stores, store_root)
     for dispatcher in (DeviceDispatcher, Dispatcher):
         with (
             tempfile.TemporaryDirectory() as directory,
             mock.patch.object(loop, "choose_dispatcher", return_value=dispatcher),
-            mock.patch.object(stages, "_run_stage", lambda trainer, _: print_timings(trainer)),
         ):
-            stages.train_run(config, dataset, store, RunDirectory(Path(directory)), None)
+            run = RunDirectory(Path(directory))
+            run.initialise_or_verify_run(config, metadata, None)
+            stages = Stages.build(config, metadata, dataset, stores, run)
+            print_timings(stages.build_first_trainer())
 
 
 if __name__ == "__main__":

@@ -17,11 +17,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from mmists_jax import Forecaster
 from mmists_jax.io.demo_data import generate_vitals
 
-LENGTHS = {"history": "24h", "horizon": "6h"}
+LENGTHS: dict[str, Any] = {"history": "24h", "horizon": "6h"}
 SOURCE = "--data vitals.csv --history 24h --horizon 6h"
 PREDICT = "predict --every 1h --out out.parquet"
 

@@ -13,17 +13,18 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from mmists_jax.runs.trained_model import TrainedModel
 
 from mmists_jax.cli import options, runner
 from mmists_jax.config import Config, load_config
 from mmists_jax.data.dataset import UNUSED, Dataset
-from mmists_jax.embeddings.lookup import prepare_tokens
+from mmists_jax.embeddings.lookup import prepare_stores
 from mmists_jax.evaluation import metrics
 from mmists_jax.evaluation.bootstrap import estimate_paired_difference
 from mmists_jax.preprocessing.dataset_builder import load_dataset
 from mmists_jax.runs.directory import RunDirectory
-from mmists_jax.training.stages import fit_layout, train_run
+from mmists_jax.runs.loading import load_run
+from mmists_jax.runs.metadata import fit_layout, fit_metadata
+from mmists_jax.training.stages import train_run
 
 HELD_OUT_COUNTS = (300, 800)
 ARMS = {"no MLLM": {"model.mllm": False}, "tokens": {}, "shuffled": {"train.shuffle_tokens": True}}
@@ -42,15 +43,18 @@ def select_pool(dataset: Dataset, train_count: int) -> Dataset:
 
 
 def score_arm(config: Config, pool: Dataset, train_count: int) -> metrics.ErrorSums:
-    store = prepare_tokens(config, pool, None)
+    stores = prepare_stores(config, pool, None)
     split = pool.split.copy()
     order = np.random.default_rng(config.train.seed).permutation(np.flatnonzero(split == 0))
     split[order[train_count:]] = UNUSED
-    with tempfile.TemporaryDirectory() as directory:
-        run = RunDirectory(Path(directory))
-        layout = fit_layout(config, pool["train"], store)
-        train_run(config, dataclasses.replace(pool, split=split), store, run, None, layout=layout)
-        forecasts = TrainedModel(run.path).compute_forecasts(pool["test"], store)
+    dataset = dataclasses.replace(pool, split=split)
+    layout = fit_layout(config, pool["train"], stores)
+    metadata = fit_metadata(config, dataset, stores, None, layout)
+    with tempfile.TemporaryDirectory() as path:
+        directory = RunDirectory(Path(path))
+        train_run(config, metadata, dataset, stores, directory)
+        pipeline = load_run(directory, config, metadata).build_pipeline(stores)
+    forecasts = pipeline.compute_forecasts(pool["test"])
     cluster = metrics.assign_clusters(pool["test"], pool.task)
     arguments = forecasts.queries, pool["test"], pool.task, cluster
     return metrics.compute_error_sums(forecasts.point, *arguments)
@@ -81,7 +85,7 @@ def main() -> None:
                 baseline = squared, np.mean(losses)
             else:
                 change = estimate_paired_difference(squared, baseline[0], sums[0].counts)
-                line += ", {:+.1%} [{:+.1%}, {:+.1%}]".format(*np.divide(change[:3], baseline[1]))
+                line += ", {:+.1%} [{:+.1%}, {:+.1%}]".format(*(np.array(change[:3]) / baseline[1]))
             print(line, flush=True)
 
 

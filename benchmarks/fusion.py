@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmists_jax import Forecaster
+from mmists_jax import Forecaster, InputError
 from mmists_jax.cli import runner
 from mmists_jax.reporting import figures, fusion
 from mmists_jax.reporting.style import save_figure
@@ -25,12 +25,13 @@ def main() -> None:
     parser.add_argument("--out", required=True)
     arguments = parser.parse_args()
     for run in arguments.runs:
-        forecaster = Forecaster.load(run)
-        dataset, _, store, _ = forecaster.load_evaluation_data(split="val")
-        attention, missing_rate, gate = fusion.inspect_fusion(
-            forecaster.model, dataset["val"], store
-        )
-        variables = forecaster.model.task.variables
+        scored = Forecaster.load(run).load_evaluation_data(split="val")
+        trained_run = scored.run.get_trained_run()
+        store = scored.stores.token_store
+        if trained_run is None or store is None:
+            raise InputError(f"{run} was not trained with the fusion")
+        attention, missing_rate, gate = fusion.inspect_fusion(trained_run, scored.samples, store)
+        variables = trained_run.task.variables
         sparse = missing_rate > SPARSE
         print(
             f"{run.name}: a variable's strongest attention is {attention.max(axis=2).mean():.1%}, "

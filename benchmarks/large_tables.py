@@ -94,7 +94,7 @@ def measure_stage(path: Path, stage: str) -> str:
         model = Forecaster.load_pretrained(history="24h", horizon="6h")
         outcome = f"{len(model.predict(path, every='6h')):,} forecasts"
     seconds = time.perf_counter() - started
-    kibibytes = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    kibibytes = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     return f"{outcome} in {seconds:.1f} s and {kibibytes * 1024 / 1e9:.2f} GB"
 
 

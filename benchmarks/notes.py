@@ -14,7 +14,6 @@ which is that of --no-mllm. Each is shown as its MSE relative to that network's 
 
 import collections
 import dataclasses
-import functools
 import itertools
 import logging
 import re
@@ -25,13 +24,14 @@ import pandas as pd
 import scipy.sparse
 from jaxtyping import Float
 
-from mmists_jax import Forecaster
+from mmists_jax import Forecaster, InputError
 from mmists_jax.cli import options, runner
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Notes
-from mmists_jax.embeddings.lookup import extract_note_vectors
+from mmists_jax.embeddings.readers import ExtractedNotes, MllmReaders, NoteReader
 from mmists_jax.evaluation import metrics
+from mmists_jax.inference.notes.correction import NoteShift
 from mmists_jax.inference.notes.correction_fit import fit_note_correction
 from mmists_jax.io.demo_data import DESCRIPTION, generate_vitals
 
@@ -85,7 +85,7 @@ def correct_with_tfidf(
 ) -> Float[np.ndarray, " queries"]:
     """Regresses each window's mean error in each variable."""
     point = forecasts[2].point.copy()
-    best_losses = collections.defaultdict(lambda: np.inf)
+    best_losses: dict[int, float] = collections.defaultdict(lambda: np.inf)
     for count in LATEST_NOTE_COUNTS:
         features = [average_latest_notes(part, tfidf, count) for part in splits]
         features = [x - features[0].mean(axis=0) for x in features]
@@ -127,29 +127,47 @@ def draw_noise_notes(samples: WindowSet, random: np.random.Generator) -> Notes:
 
 
 def score_seed(forecaster: Forecaster, split: str, seed: int) -> dict[str, float]:
-    model, dataset, scored, store, _ = forecaster.load_evaluation_data(split=split)
-    splits = [model.attach_prior(dataset["train"]), model.attach_prior(dataset["val"]), scored]
-    task = model.task
-    notes = scored.table.notes
+    data = forecaster.load_evaluation_data(split=split)
+    run = data.run.get_trained_run()
+    stored_notes = data.stores.notes
+    if run is None or stored_notes is None:
+        raise InputError("these settings train no note correction; give --notes")
+    task = run.task
+    notes = data.samples.table.notes
     random = np.random.default_rng(seed)
-    forecasts = [model.compute_forecasts(part, None) for part in splits]
+    without_notes = run.build_pipeline(MllmReaders())
+    uncorrected = run.builder.build_uncorrected_pipeline(run.weights, run.best)
+    parts = data.dataset["train"], data.dataset["val"], data.samples
+    splits = [without_notes.attach_prior(part) for part in parts]
+    forecasts = [without_notes.compute_forecasts(part) for part in splits]
 
-    def correct_forecasts(parts: Splits, read_vectors=store.read_vectors, shuffle_seed=None):
-        compute = model.compute_uncorrected_forecasts
-        arguments = (task, read_vectors, shuffle_seed)
-        correction = fit_note_correction(*parts[:2], compute, *arguments)
-        corrected = correction.correct_forecasts(compute(parts[2]), parts[2], *arguments)
-        return model.finish_forecasts(corrected, parts[2]).point
+    def forecast_with_control(
+        parts: Splits, reader: NoteReader, shuffle_seed: int | None = None
+    ) -> Float[np.ndarray, " queries"]:
+        arguments = uncorrected.compute_forecasts, task, reader.read_vectors, shuffle_seed
+        correction = fit_note_correction(parts[0], parts[1], *arguments)
+        pipeline = run.builder.build_pipeline(
+            run.weights, run.best, MllmReaders(notes=reader), correction
+        )
+        steps = tuple(
+            dataclasses.replace(step, shuffle_seed=shuffle_seed)
+            if isinstance(step, NoteShift)
+            else step
+            for step in pipeline.postprocessors
+        )
+        return dataclasses.replace(pipeline, postprocessors=steps).compute_forecasts(parts[2]).point
 
     exchanged = dataclasses.replace(notes, text=random.permutation(notes.text))
+    noise = draw_noise_notes(data.samples, random)
     points = {
         "no MLLM": forecasts[2].point,
-        "notes": model.compute_forecasts(scored, store).point,
-        "shuffled tokens": correct_forecasts(splits, shuffle_seed=seed),
-        "shuffled texts": correct_forecasts(replace_notes(splits, exchanged, task.history)),
-        "noise": correct_forecasts(
-            replace_notes(splits, draw_noise_notes(scored, random), task.history),
-            functools.partial(extract_note_vectors, model.extractor),
+        "notes": data.build_pipeline().compute_forecasts(splits[2]).point,
+        "shuffled tokens": forecast_with_control(splits, stored_notes, seed),
+        "shuffled texts": forecast_with_control(
+            replace_notes(splits, exchanged, task.history), stored_notes
+        ),
+        "noise": forecast_with_control(
+            replace_notes(splits, noise, task.history), ExtractedNotes(run.extractor)
         ),
         "TF-IDF": correct_with_tfidf(splits, forecasts, compute_tfidf(notes.text)),
     }
@@ -168,7 +186,7 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.getLogger("mmists").setLevel("ERROR")
     settings = options.get_source_settings(arguments)
-    tables = ()
+    tables: tuple[pd.DataFrame, ...] = ()
     rows = {}
     if not (arguments.config or settings.get("data.path")):
         settings |= {"data.history": "24h", "data.horizon": "6h", "data.description": DESCRIPTION}
@@ -176,7 +194,7 @@ def main() -> None:
     for seed in arguments.seeds:
         chosen = settings | {"train.seed": seed}
         forecaster = Forecaster(config=arguments.config, settings=chosen, store=arguments.store)
-        forecaster.fit(*tables, run=arguments.out and arguments.out / f"seed-{seed}")
+        forecaster.fit(*tables, refit=False, run=arguments.out and arguments.out / f"seed-{seed}")
         rows[seed] = score_seed(forecaster, arguments.split, seed)
     scores = pd.DataFrame(rows).T
     base = scores.pop("no MLLM")

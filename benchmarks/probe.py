@@ -83,8 +83,9 @@ def main() -> None:
     forecaster = Forecaster.load(arguments.run)
     model = forecaster.model
     task = forecaster.model.task
-    samples = forecaster.load_evaluation_data(split="val", mllm=False).samples[: arguments.samples]
-    forecasts = model.compute_forecasts(samples, None)
+    scored = forecaster.load_evaluation_data(split="val", mllm=False)
+    samples = scored.samples[: arguments.samples]
+    forecasts = scored.build_pipeline().compute_forecasts(samples)
     queries = forecasts.queries
     point = forecasts.point
     errors = [

@@ -42,7 +42,7 @@ def main() -> None:
             settings={"train.epochs": 3, "model.prior": False},
         )
         with tempfile.TemporaryDirectory() as run:
-            lines = model.fit(table, run=run).model.run.read_metrics()
+            lines = model.fit(table, run=run, refit=False).model.snapshot.parse_metrics()
             model.evaluate(split="train")  # compiles
             started = time.perf_counter()
             windows = model.evaluate(split="train")["samples"]

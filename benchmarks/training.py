@@ -51,6 +51,7 @@ def iterate_peer_epochs(arguments: argparse.Namespace) -> Iterator[Epoch]:
     started = time.perf_counter()
     seconds = float("nan")
     with subprocess.Popen(shlex.split(arguments.peer), stdout=subprocess.PIPE, text=True) as peer:
+        assert peer.stdout is not None
         for line in peer.stdout:
             if found := re.search(arguments.peer_seconds, line):
                 seconds = float(found[1])
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("--peer-name", default="peer")
     parser.add_argument("--peer-seconds", default=r"cost time: ([\d.]+)", metavar="REGEX")
     parser.add_argument("--peer-error", default=r"Vali Loss: ([\d.]+)", metavar="REGEX")
-    parser.add_argument("--out", type=Path, help="a CSV of the last round, for curves.py")
+    parser.add_argument("--out", type=Path, help="a CSV of the last round's epochs")
     parser.add_argument("source", nargs="+")
     arguments = parser.parse_args()
 
