@@ -16,8 +16,8 @@ MAX_TESTED_WINDOW_COUNT = 250
 MIN_WINDOW_COUNT = 16  # on each side of a change
 # After a change, the error relative to a reference forecast's is at least this many times as large.
 # The prior's error follows the model's more closely than the history mean's does.
-MIN_FACTOR_OVER_MEAN = 2.5
-MIN_FACTOR_OVER_PRIOR = 1.5
+MIN_FACTOR_OVER_MEAN = 2
+MIN_FACTOR_OVER_PRIOR = 1.3
 # The windows' summed logarithmic excess over that factor must reach this.
 MIN_EVIDENCE = 5
 

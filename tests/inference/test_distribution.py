@@ -94,6 +94,12 @@ def test_small_series_among_large_is_forecast_as_alone(other_level):
     assert together["forecast"] == pytest.approx(0.6, abs=0.35)
 
 
+def test_id_with_only_zeros_is_not_certain_to_exceed_zero(model):
+    series = {"closed": np.zeros(9), **{name: np.arange(90.0, 150) % 17 + 90 for name in "abcdef"}}
+    forecast = predict_sales(model, series, thresholds={"sales": 0}).loc["closed"]
+    assert forecast["q0.5"] == 0 and 0.02 < forecast["p_above"] < 0.35
+
+
 def test_large_series_among_small_keeps_its_spread():
     random = np.random.default_rng(2)
     small = {str(index): random.normal(0, 1, 60) for index in range(200)}

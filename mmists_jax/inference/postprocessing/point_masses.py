@@ -56,6 +56,8 @@ class RareChanges:
         is_low = (forecasts.knots < value) & (low_size > 0) | (high_size == 0)
         size = is_low * low_size + ~is_low * high_size
         is_captured = abs(forecasts.knots - value) < RARE_CAPTURE_FRACTION * size
+        # A network may shift a constant series' knots, but they have no spread to justify it.
+        is_captured |= (size > 0) & (forecasts.knots[:, :1] == forecasts.knots[:, -1:])
         knots = np.where(is_captured, value, forecasts.knots)
         return dataclasses.replace(forecasts, knots=knots, tails=tails)
 

@@ -25,8 +25,8 @@ MIN_MISMATCH_ROW_COUNT = 3
 # A small range may be chance in fewer rows than this, and so may a run of zeros.
 MIN_CALM_ROW_COUNT = 20
 MIN_ZERO_ROW_COUNT = 8
-# For a series that stays on one side of the table's median, the table's step need only exceed its
-# own by this factor. In fewer than MIN_CALM_ROW_COUNT rows, the factor is proportionally larger.
+# For a series that stays an interquartile range from the table's median, this factor is enough. In
+# fewer than MIN_CALM_ROW_COUNT rows, it is proportionally larger.
 SMALL_SERIES_FACTOR = 3
 # Its step then counts as at least this fraction of its magnitude, as rounding hides small steps.
 MIN_STEP_FRACTION = 0.1
@@ -147,11 +147,11 @@ def _mark_mismatches(
 ) -> Bool[np.ndarray, " series"]:
     """Whether each series moves far less, or far more, than its table's `statistics` say."""
     table_step = statistics[:, columns.STEP_COLUMN]
-    median = statistics[:, columns.MEDIAN_COLUMN]
+    _, lower_quartile, median, upper_quartile, _ = statistics[:, columns.QUANTILE_COLUMNS].T
     magnitude = np.maximum(abs(minimum), abs(maximum))
     factor = SMALL_SERIES_FACTOR * np.maximum(1, MIN_CALM_ROW_COUNT / row_count.clip(min=1))
     is_small = factor * np.maximum(step, MIN_STEP_FRACTION * magnitude) < table_step
-    is_small &= (maximum < median) | (minimum > median)
+    is_small &= np.maximum(median - maximum, minimum - median) > upper_quartile - lower_quartile
     is_small &= (magnitude > 0) | (row_count >= MIN_ZERO_ROW_COUNT)
     is_tiny = (magnitude > 0) & (MISMATCH_FACTOR * magnitude < table_step)
     is_calm = MISMATCH_FACTOR * (maximum - minimum) < table_step
