@@ -20,14 +20,14 @@ NOISE = np.random.default_rng(4).normal(size=len(HOURS))
 QUANTILES = ["q0.1", "q0.5", "q0.9"]
 
 
-def predict(table, history="21d", known_future=(), **options):
+def predict(table, history="21d", known_future=()):
     model = Forecaster.load_pretrained(
         history=history,
         horizon="1d",
         known_future=known_future,
         settings={"model.prior_weights": WEIGHTS},
     )
-    return model.predict(table, origin=ORIGIN, **(options or {"every": "1h"}))
+    return model.predict(table, origin=ORIGIN, every="1h").head(24)
 
 
 def build_table(values, **columns):

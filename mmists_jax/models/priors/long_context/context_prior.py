@@ -29,7 +29,8 @@ from mmists_jax.models.priors.statistics import UNKNOWN_GAP, unpack_statistics
 from mmists_jax.models.priors.weights import Parameters
 from mmists_jax.runtime.programs import StoredProgram
 
-SHAPES = (BatchShape(128, 32, 6), BatchShape(64, 128, 16), BatchShape(32, MAX_CONTEXT_LENGTH, 24))
+# One row of the longest shape holds a day of hourly queries, with both of its ends.
+SHAPES = (BatchShape(128, 32, 6), BatchShape(64, 128, 16), BatchShape(32, MAX_CONTEXT_LENGTH, 25))
 
 
 class LongContextPrior:

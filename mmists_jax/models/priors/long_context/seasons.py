@@ -100,15 +100,18 @@ def forecast_seasons(
         (is_known[slow] * jnp.log(deviation / features.step + 0.03)).T / 2,
     ]
     misfit = features.linear[None, :TEST_LENGTH] - jnp.sinh(means[CYCLE_COUNT:, :TEST_LENGTH])
+    # A trend, or a covariate's effect, moves the additive forecast away from the mean.
+    departure = trends[:MEAN_COUNT][slow] - jnp.sinh(means[slow])
+    scatter = (deviation * jnp.cosh(means[slow])) ** 2 + departure**2
     pattern = _select_pattern(
-        means[slow], deviation, sums[0][slow], misfit, is_tested[CYCLE_COUNT:], features.step
+        means[slow], scatter, sums[0][slow], misfit, is_tested[CYCLE_COUNT:], features.step
     )
     return Seasons(join_anchors(shifted, continued), jnp.hstack(query_features), pattern)
 
 
 def _select_pattern(
     mean: Float[Array, "cycles queries"],
-    deviation: Float[Array, "cycles queries"],
+    scatter: Float[Array, "cycles queries"],
     total_weight: Float[Array, "cycles queries"],
     residual: Float[Array, "cycles tests"],
     is_tested: Bool[Array, "cycles tests"],
@@ -120,11 +123,9 @@ def _select_pattern(
     error = squares.sum(axis=1, keepdims=True) / test_count.clip(min=1) + (0.02 * step) ** 2
     # One observation at a phase, or a few tests, show no pattern.
     evidence = ((total_weight - 1) / 0.3).clip(0, 1) * ((test_count - 2) / 4).clip(0, 1)
-    # Far from the center, asinh compresses linear differences by this factor.
-    compression = jnp.cosh(mean)
-    variance = (deviation * compression) ** 2 + error
-    deviation = jnp.sqrt(variance) / compression
-    variance = (variance + squares[:, :1] / 2) / (evidence**2 + 1e-9)
+    # Far from the center, asinh compresses linear differences by the cosh.
+    deviation = compute_asinh(jnp.sqrt(scatter + error) / jnp.cosh(mean))
+    variance = (scatter + error + squares[:, :1] / 2) / (evidence**2 + 1e-9)
     weights = jax.nn.softmax(-2 * jnp.log(variance), axis=0)
     return Pattern(*((weights * x).sum(axis=0) for x in (mean, deviation, variance)))
 
