@@ -4,15 +4,13 @@ import pandas as pd
 import pytest
 
 from mmists_jax import Forecaster
-from mmists_jax.models.priors.architectures import SHIPPED_WEIGHTS
+from mmists_jax.models.priors.architectures import LONG_CONTEXT_WEIGHTS
 from mmists_jax.models.priors.long_context.context import select_ranks
 from mmists_jax.models.priors.long_context.context_prior import LongContextPrior
 from mmists_jax.models.priors.long_context.copula import KERNEL_COUNT, compute_correlation
 from mmists_jax.models.priors.long_context.regression import invert_matrix
 from mmists_jax.models.priors.weights import read_arrays
-from mmists_jax.runs import pretrained
 
-WEIGHTS = SHIPPED_WEIGHTS.with_name("long_context.safetensors")
 # All tables have more than 128 rows in a context, so that the tests compile one length.
 HOURS = pd.date_range("2025-03-03", periods=24 * 22, freq="h")
 ORIGIN = HOURS[-24]
@@ -20,28 +18,18 @@ NOISE = np.random.default_rng(4).normal(size=len(HOURS))
 QUANTILES = ["q0.1", "q0.5", "q0.9"]
 
 
-def predict(table, history="21d", known_future=()):
+def predict(table, history="21d", **options):
     model = Forecaster.load_pretrained(
         history=history,
         horizon="1d",
-        known_future=known_future,
-        settings={"model.prior_weights": WEIGHTS},
+        settings={"model.prior_weights": LONG_CONTEXT_WEIGHTS},
+        **options,
     )
     return model.predict(table, origin=ORIGIN, every="1h").head(24)
 
 
 def build_table(values, **columns):
     return pd.DataFrame({"time": HOURS, "load": values, **columns})
-
-
-@pytest.fixture
-def whole_past(monkeypatch):
-    build_task = pretrained.build_zero_shot_task
-    monkeypatch.setattr(
-        pretrained,
-        "build_zero_shot_task",
-        lambda *arguments: build_task(*arguments).model_copy(update={"reads_whole_past": True}),
-    )
 
 
 @pytest.fixture
@@ -59,8 +47,8 @@ def contexts(monkeypatch):
 
 
 def test_weights_are_small_and_record_their_origin():
-    arrays, metadata = read_arrays(WEIGHTS)
-    assert WEIGHTS.stat().st_size < 5e6
+    arrays, metadata = read_arrays(LONG_CONTEXT_WEIGHTS)
+    assert LONG_CONTEXT_WEIGHTS.stat().st_size < 5e6
     assert {array.dtype for array in arrays.values()} == {np.dtype(np.float16)}
     assert metadata["architecture"] == "long_context"
     assert int(metadata["series_count"]) > 0
@@ -95,18 +83,18 @@ def test_context_ends_at_history_window(contexts):
     assert contexts[0].preceding_gap[0] == 0
 
 
-def test_whole_past_reaches_beyond_history_window(whole_past, contexts):
+def test_whole_past_reaches_beyond_history_window(contexts):
     pattern = np.where(HOURS.day_of_week == 0, 15, 70)
-    forecasts = predict(build_table(pattern + NOISE), history="1d")
+    forecasts = predict(build_table(pattern + NOISE), history="1d", context="all")
     assert contexts[0].series.mask[0].sum() == 21 * 24
     assert contexts[0].preceding_gap[0] > 1e3
     assert abs(forecasts["q0.5"] - 15).max() < 5.5
 
 
-def test_whole_past_excludes_later_rows_and_other_series(whole_past, contexts):
+def test_whole_past_excludes_later_rows_and_other_series(contexts):
     table = build_table(30 + NOISE, id="b")
-    predict(table[table["time"] < ORIGIN], history="1d")
-    predict(pd.concat([build_table(5 * NOISE, id="a"), table]), history="1d")
+    predict(table[table["time"] < ORIGIN], history="1d", context="all")
+    predict(pd.concat([build_table(5 * NOISE, id="a"), table]), history="1d", context="all")
     alone, among_others = (batch.series for batch in contexts)
     np.testing.assert_array_equal(among_others.mask[1], alone.mask[0])
     # The unit of values also depends on the table's statistics.
