@@ -1,5 +1,7 @@
 """Batches that are built on the device equal those that NumPy builds."""
 
+import types
+
 import jax
 import numpy as np
 import pandas as pd
@@ -49,13 +51,15 @@ def write_store(directory, sample_count, random):
     return ShuffledStore(directory, 0)
 
 
-def attach_random_prior(samples):
+def attach_random_prior(samples, task):
     offsets = compute_offsets(samples.count_rows("queries"))
     windows = samples.windows.copy()
     windows["prior_row"] = offsets[:-1]
     random = np.random.default_rng(0)
     knots, hidden = (random.random((offsets[-1], n)) for n in (len(KNOT_LEVELS), WIDTH))
-    prior = PriorForecasts(knots, hidden.astype(np.float16), knots[:, 0] > 0, knots[:, 0])
+    flags = np.ones(len(knots), bool)
+    tails = np.zeros((len(knots), 5))
+    prior = PriorForecasts(knots, hidden.astype(np.float16), knots[:, 0], flags, ~flags, tails)
     return WindowSet(samples.table, samples.target_rows, windows, prior)
 
 
@@ -72,6 +76,7 @@ def test_device_batches_equal_host_batches(is_resident, tmp_path, monkeypatch):
         "data.periods": ["6"],
     }
     settings |= {"data.known_future": ["dose"], "model.max_points": 6, "train.mirror": [["b"]]}
+    settings |= NO_PRIOR  # `train.mirror` requires it
     config = load_config([], settings)
     dataset = load_dataset(config.data, generate_table(random))
     samples = dataset.samples
@@ -82,7 +87,8 @@ def test_device_batches_equal_host_batches(is_resident, tmp_path, monkeypatch):
         samples = samples[layout.can_hold(samples, config.model)]
     scaling = TokenScaling.fit(store, np.arange(len(samples)))
     batcher = Batcher(dataset.task, config.model, layout, scaling, WIDTH)
-    shifts = OriginShifts(samples, dataset.task, config.train, attach_random_prior, 2)
+    prior = types.SimpleNamespace(attach_forecasts=attach_random_prior)
+    shifts = OriginShifts(samples, dataset.task, config.train, prior, 2)
     arguments = (shifts, batcher, store, config.train, 0)
     sampling = TargetSampling(np.arange(1.0, 4), 30)
 
