@@ -45,9 +45,11 @@ def assert_recorded_forecasts(model, name, tolerance=1e-3, **options):
 def assert_recorded_scores(model, name, tolerance=1e-3):
     scores = model.evaluate()
     recorded = json.loads(Path(f"{name}/scores.json").read_text())
+    # Rounding a count's quantiles lets its interval include the counts at both ends.
+    assert recorded.pop("coverage") - tolerance <= scores["coverage"] < 0.88
     for key, value in recorded.items():
-        is_of_quantiles = key in ("pinball", "crps", "coverage")
-        assert scores[key] == pytest.approx(value, rel=0.06 if is_of_quantiles else tolerance), key
+        is_of_quantiles = key in ("pinball", "crps")
+        assert scores[key] == pytest.approx(value, rel=0.03 if is_of_quantiles else tolerance), key
 
 
 def test_refitted_run_with_notes_gives_recorded_results():
