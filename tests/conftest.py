@@ -1,18 +1,16 @@
+import functools
 import os
 import tempfile
 from pathlib import Path
 
 import filelock
-import jaxtyping
 import pytest
 
 from tests.support import shape_checks
 from tests.support.commands import IN_PROMPT, SMALL, to_options
 
 # Before anything imports the source, so that every call checks its arrays' shapes and dtypes.
-jaxtyping.install_import_hook(
-    ["mmists_jax", "embed"], f"{shape_checks.__name__}.check_array_annotations"
-)
+shape_checks.install_shape_checks(["mmists_jax", "embed"])
 
 
 def pytest_configure(config):
@@ -33,6 +31,16 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that the workers finish together."""
     items.sort(key=lambda item: item.path.parent.name != "integration")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def keep_all_programs():
+    """The package keeps the programs of a few model structures, and tests alternate among more."""
+    from mmists_jax.models.mmists import network
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(network, "_get_programs", functools.cache(network._get_programs.__wrapped__))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +66,7 @@ def tiny_mllm():
 @pytest.fixture(scope="session")
 def tiny_settings(tiny_mllm):
     embed = {"embed.backbone": str(tiny_mllm), "embed.layer": 2, "embed.precision": "float32"}
-    return SMALL | embed | {"train.target_share": 0.7}
+    return SMALL | embed
 
 
 @pytest.fixture(scope="session")

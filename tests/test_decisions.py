@@ -186,8 +186,8 @@ def test_train_command_continues_run(unrefitted, tmp_path):
 
 
 def test_warm_start_by_id_keeps_refitted_ids_out_of_test(vitals, notes, tiny_settings, tmp_path):
-    settings = tiny_settings | {"model.prior": False, "train.epochs": 1}
-    options = {"history": "24h", "horizon": "6h", "stride": "24h", "split_by": "id"}
+    settings = tiny_settings | {"train.epochs": 1}
+    options = {"history": "24h", "horizon": "6h", "split_by": "id"}
     is_old = vitals["id"] < "generated-0020"
     model = Forecaster(settings=settings, store=tmp_path / "stores", **options)
     model.fit(vitals[is_old], notes, refit=True).fit(vitals, notes, warm_start=True)

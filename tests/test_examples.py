@@ -11,6 +11,7 @@ from tests.support.commands import DEFAULT_REFIT
 EXAMPLES = Path(__file__).parents[1] / "notebooks/examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lab_thresholds", "sensor_backtest", "planned_demand"])
 def test_example_runs_and_shows_progress(name, tiny_settings, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -7,7 +7,7 @@ import pytest
 
 from mmists_jax import Forecaster, InputError
 from mmists_jax.io.tabular.writer import write_table
-from tests.support.commands import SMALL
+from tests.support.commands import IN_PROMPT, SMALL
 
 NUMBERS = ["forecast", "q0.1", "q0.5", "q0.9"]
 FIRST = "generated-0000"
@@ -241,6 +241,7 @@ def degenerate_table():
     return table
 
 
+@pytest.mark.slow
 def test_fit_handles_roles_and_degenerate_variables(degenerate_table):
     targets = ["tiny", "huge", "constant", "once", "unseen"]
     model = Forecaster(
@@ -253,7 +254,7 @@ def test_fit_handles_roles_and_degenerate_variables(degenerate_table):
         split_column="part",
         targets=targets,
         mllm=False,
-        settings={"train.epochs": 60},
+        settings={"train.epochs": 60, "train.refit": False},
     ).fit(degenerate_table)
     test = degenerate_table[degenerate_table["part"] == "test"]
     forecasts = model.predict(test[test["hour"] < 4].drop(columns="part"), every=4)
@@ -268,6 +269,7 @@ def test_fit_handles_roles_and_degenerate_variables(degenerate_table):
         assert (point[name] - truth[name]).abs().mean() < 0.3 * truth[name].std()
 
 
+@pytest.mark.slow
 def test_fit_beats_baselines_on_forty_windows():
     random = np.random.default_rng(0)
     hours = np.sort(random.uniform(0, 24 * 40, 700))
@@ -312,7 +314,7 @@ def test_report_is_self_contained_and_escaped(vitals, notes, tiny_settings, tmp_
         history="24h",
         horizon="6h",
         description=hostile,
-        settings=tiny_settings | {"train.epochs": 1, "embed.note_input": "prompt"},
+        settings=tiny_settings | IN_PROMPT | {"train.epochs": 1},
     )
     # Training on other ids would change the batch shapes, and so compile again.
     renamed = (rows.assign(id=hostile + rows["id"]) for rows in (table, notes))

@@ -212,6 +212,7 @@ def test_unwritable_cache_is_not_an_error(cache):
     assert read_or_compute("key", lambda: b"content") == b"content"
 
 
+@pytest.mark.slow
 def test_repeated_predict_imports_no_flax_orbax_or_torch(fitted, vitals, tmp_path, monkeypatch):
     fitted.save(tmp_path / "run")
     table = vitals[vitals["id"] == vitals["id"][0]]

@@ -9,7 +9,7 @@ from mmists_jax.cli.studies import execution, figure, results
 from mmists_jax.cli.studies.execution import run_study
 from mmists_jax.cli.studies.grid import expand_study_grid
 from mmists_jax.preprocessing.dataset_builder import load_dataset
-from tests.support.commands import NO_PRIOR, assert_fails, run_command
+from tests.support.commands import assert_fails, run_command
 from tests.support.processes import start_command, wait_for_exit, wait_until
 
 
@@ -44,7 +44,7 @@ def test_study_resumes_after_kill(source, fitted, tmp_path):
 
 def test_study_continues_after_divergence(fitted, source, tmp_path):
     files = {"data.path": source[1], "data.notes": source[3]}
-    settings = fitted.config.to_settings() | files | NO_PRIOR
+    settings = fitted.config.to_settings() | files
     del settings["train.seed"]
     arms = expand_study_grid([], settings, [], ["default"], ["train.learning_rate=1e30,0.008"])
     late_mistake = expand_study_grid(

@@ -15,7 +15,7 @@ GAPS = st.lists(st.sampled_from([0, 0, 1e-3, 0.5, 40.0]), min_size=15, max_size=
 def build_forecasts(knots, count=1, bounds=(-np.inf, np.inf)):
     knots = np.tile(knots, (count, 1)).astype(float)
     return Forecasts(
-        build_queries(np.zeros(count)), knots[:, 1], knots, np.tile(bounds, (count, 1))
+        build_queries(np.zeros(count)), knots[:, 1], knots, bounds=np.tile(bounds, (count, 1))
     )
 
 

@@ -63,7 +63,9 @@ def test_extraction_recovers_from_faults(source, tmp_path):
 @pytest.fixture(scope="module")
 def train(source, fitted):
     """The command, less its run directory. `fitted` has made its store."""
-    return ["mmists_jax.train", *source, *to_options(EARLY_STOPPING), "--run"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("MMISTS_PROGRAM_CACHE")  # each restart then loads the stored programs
+        yield ["mmists_jax.train", *source, *to_options(EARLY_STOPPING), "--run"]
 
 
 @pytest.fixture(scope="module")

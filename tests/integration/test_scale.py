@@ -42,6 +42,7 @@ def assert_same_to_rounding(run, fitted):
     assert np.quantile(abs(Forecaster.load(run).model.weights - fitted.model.weights), 0.95) < 1e-3
 
 
+@pytest.mark.slow
 def test_training_on_four_devices_matches_one(source, fitted_with_prompt, tmp_path):
     command = ["mmists_jax.train", *source, *to_options(IN_PROMPT), "--run", tmp_path]
     with start_command(*command, **build_device_environment(4)) as process:

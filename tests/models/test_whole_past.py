@@ -52,6 +52,7 @@ def test_window_is_chosen_from_sampling_rate(horizon, expected_days):
     assert task.history == expected_days * 86400 and task.reads_whole_past
 
 
+@pytest.mark.slow
 def test_fit_and_warm_start_need_no_history(tmp_path):
     model = Forecaster(horizon="7d", mllm=False, settings=SMALL).fit(build_weekly_table(3))
     assert "history='21d'" in repr(model) and model.evaluate()["skill"] < 0.05

@@ -14,10 +14,12 @@ SMALL = {
 }
 # For tests of the default, which refits a table.
 DEFAULT_REFIT = {"train.refit": None}
-# For tests of what the prior has no part in: it adds seconds to each process.
+# For commands that start many times, as the prior adds seconds to each. Within one process, it is
+# quicker to keep the prior, and so reuse the programs of the `fitted` fixture.
 NO_PRIOR = {"model.prior": False}
-# For tests of windows' tokens, which a table with notes does not get by default.
-IN_PROMPT = {"embed.note_input": "prompt"}
+# For tests of windows' tokens, which a table with notes does not get by default. Those tests
+# also cover drawn targets, whose count depends on the table, and so would make others recompile.
+IN_PROMPT = {"embed.note_input": "prompt", "train.target_share": 0.7}
 
 
 def build_command_line(module, *arguments):

@@ -7,7 +7,7 @@ from mmists_jax.config import DataConfig
 from mmists_jax.io.reading import InputTables
 from mmists_jax.preprocessing.folds import build_folds
 from mmists_jax.training.loop import Trainer
-from tests.support.commands import NO_PRIOR, SMALL, call_main, to_options
+from tests.support.commands import SMALL, call_main, to_options
 from tests.support.tables import HOURS, build_frame, build_ids
 
 TABLE = build_frame(build_ids(12), HOURS)
@@ -69,8 +69,8 @@ def test_id_folds_test_each_group_once():
 
 
 def test_folds_share_one_token_store(vitals, notes, tiny_settings, tmp_path):
-    settings = tiny_settings | NO_PRIOR | {"train.epochs": 1}
-    model = Forecaster(history="24h", horizon="6h", limit=8, settings=settings, store=tmp_path)
+    settings = tiny_settings | {"train.epochs": 1}
+    model = Forecaster(history="24h", horizon="6h", settings=settings, store=tmp_path)
     forecasts = model.run_backtest(vitals, notes, fold_count=2)
     assert [scores["mllm"] for scores in forecasts.attrs["scores"]] == [True, True]
     assert len(list(tmp_path.glob("*/tokens.bin"))) == 1

@@ -99,6 +99,7 @@ def test_device_batches_equal_host_batches(is_resident, tmp_path, monkeypatch):
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-3, strict=True)
 
 
+@pytest.mark.slow
 def test_epoch_reads_nothing_from_device_before_its_end(vitals, monkeypatch):
     events = []
     run_steps = loop.Trainer.run_steps

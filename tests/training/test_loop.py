@@ -119,6 +119,7 @@ def test_run_directory_rejects_other_data_and_newer_format(vitals, uninterrupted
         Forecaster.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_ensemble_members_train_independently(vitals):
     def fit_ensemble(members):
         settings = (

@@ -9,6 +9,8 @@ import pytest
 from mmists_jax import Forecaster, InputError
 from tests.support.commands import DEFAULT_REFIT, SMALL
 
+pytestmark = pytest.mark.slow
+
 DAYS = pd.date_range("2024-03-04", periods=240)
 OLD_DAY_COUNT = 170
 OPTIONS = {"history": "10d", "horizon": "5d", "known_future": "outage", "mllm": False}
