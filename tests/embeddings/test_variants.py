@@ -1,5 +1,6 @@
 """Each variant of the MLLM's input changes what it claims to, and nothing else."""
 
+import dataclasses
 import html
 import re
 
@@ -66,7 +67,8 @@ def test_variant_changes_only_stated_input(data, variant):
         load_config(["activity", *more]).to_settings() for more in ([], [variant])
     )
     changed = {key for key in default if default[key] != laid_over[key]}
-    assert changed <= {"embed.image", "embed.prompt", "embed.note_tokens"}
+    assert changed <= {"embed.image", "embed.prompt", "embed.note_tokens", "embed.note_input"}
+    assert load_config([variant]).get_mllm_mode(has_notes=True) == "fusion"
 
     spec = build_spec(data, variant)
     shown = COMPLETE_INPUT | CHANGES[variant]
@@ -114,9 +116,9 @@ def test_predict_and_report_follow_variant(
     model = fitted.model
     kept = "embed.backbone", "embed.layer", "embed.precision"
     own = {key: model.config.to_settings()[key] for key in kept}
-    config = load_config([variant], own)
+    config = dataclasses.replace(model.config, embed=load_config([variant], own).embed)
     spec = EmbeddingSpec(config.embed, model.config.data.description, model.task)
-    for name, value in [("spec", spec), ("extractor", load_extractor(spec))]:
+    for name, value in [("config", config), ("spec", spec), ("extractor", load_extractor(spec))]:
         monkeypatch.setitem(vars(model), name, value)  # a run is frozen
     after = fitted.predict(
         one_id_table, every="3h", notes=notes[notes["id"].isin(one_id_table["id"])]
