@@ -65,9 +65,10 @@ def test_median_follows_sparse_calendar_pattern(pattern):
     assert abs(forecasts["q0.5"] - pattern[-24:]).max() < 0.1 * np.ptp(pattern)
 
 
-def test_median_ignores_gross_error_in_newest_value():
+@pytest.mark.parametrize("error", [9000, 3e6])
+def test_median_ignores_gross_error_in_newest_value(error):
     values = 30 + NOISE
-    values[-25] = 9000
+    values[-25] = error
     assert abs(predict(build_table(values))["q0.5"] - 30).max() < 2
 
 

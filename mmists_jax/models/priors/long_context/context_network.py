@@ -113,10 +113,10 @@ def _apply_pattern(
 
     A spike or a day off affects few observations, so it hardly shows in an anchor's mean error.
     """
-    mean, deviation, variance = (field[:, None] for field in pattern)
+    mean, deviation, log_variance = (field[:, None] for field in pattern)
     median = jax.lax.stop_gradient(knots[:, MEDIAN_KNOT, None]).clip(-15, 15)
     distance = jnp.sinh(median) - jnp.sinh(mean)
-    log_ratio = jnp.log(distance**2 / (PATTERN_DEVIATION_COUNT**2 * variance) + 1e-9)
+    log_ratio = jnp.log((distance / PATTERN_DEVIATION_COUNT) ** 2 + 1e-12) - log_variance
     weight = jax.nn.sigmoid(3 * (log_ratio + log_sensitivity))
     spread = 0.6 * deviation * jnp.exp(log_spread.clip(-4, 4))
     return (1 - weight) * knots + weight * (mean + spread * KNOT_LOGITS[None].astype(np.float32))

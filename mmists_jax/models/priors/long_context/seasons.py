@@ -26,6 +26,8 @@ SEASONAL_FEATURE_COUNT = MEAN_COUNT + 2 * CYCLE_COUNT
 # Linear values are limited to this. Far above 0, their logarithm is nearly linear.
 MAX_LINEAR_VALUE = 1e3
 ADDITIVE_HEIGHT = 1e5
+# In linear values. It keeps a constant history from counting as an exact pattern.
+MIN_PATTERN_DEVIATION = 0.02
 
 
 class Pattern(NamedTuple):
@@ -34,7 +36,7 @@ class Pattern(NamedTuple):
     mean: Float[Array, " queries"]
     deviation: Float[Array, " queries"]  # of a value from `mean`, if the pattern holds
     # In the units of `Features.linear`. It is larger if the pattern is untested, or just failed.
-    variance: Float[Array, " queries"]
+    log_variance: Float[Array, " queries"]
 
 
 class Seasons(NamedTuple):
@@ -103,9 +105,7 @@ def forecast_seasons(
     # A trend, or a covariate's effect, moves the additive forecast away from the mean.
     departure = trends[:MEAN_COUNT][slow] - jnp.sinh(means[slow])
     scatter = (deviation * jnp.cosh(means[slow])) ** 2 + departure**2
-    pattern = _select_pattern(
-        means[slow], scatter, sums[0][slow], misfit, is_tested[CYCLE_COUNT:], features.step
-    )
+    pattern = _select_pattern(means[slow], scatter, sums[0][slow], misfit, is_tested[CYCLE_COUNT:])
     return Seasons(join_anchors(shifted, continued), jnp.hstack(query_features), pattern)
 
 
@@ -115,19 +115,19 @@ def _select_pattern(
     total_weight: Float[Array, "cycles queries"],
     residual: Float[Array, "cycles tests"],
     is_tested: Bool[Array, "cycles tests"],
-    step: Float[Array, ""],
 ) -> Pattern:
     """Prefers the cycle with the least scatter at the query's phase and the least recent error."""
     squares = residual**2 * is_tested
     test_count = is_tested.sum(axis=1, keepdims=True)
-    error = squares.sum(axis=1, keepdims=True) / test_count.clip(min=1) + (0.02 * step) ** 2
+    error = squares.sum(axis=1, keepdims=True) / test_count.clip(min=1) + MIN_PATTERN_DEVIATION**2
     # One observation at a phase, or a few tests, show no pattern.
     evidence = ((total_weight - 1) / 0.3).clip(0, 1) * ((test_count - 2) / 4).clip(0, 1)
     # Far from the center, asinh compresses linear differences by the cosh.
     deviation = compute_asinh(jnp.sqrt(scatter + error) / jnp.cosh(mean))
-    variance = (scatter + error + squares[:, :1] / 2) / (evidence**2 + 1e-9)
-    weights = jax.nn.softmax(-2 * jnp.log(variance), axis=0)
-    return Pattern(*((weights * x).sum(axis=0) for x in (mean, deviation, variance)))
+    # With no evidence, the variance exceeds any squared distance, even a gross outlier's.
+    log_variance = jnp.log(scatter + error + squares[:, :1] / 2) - 2 * jnp.log(evidence + 1e-20)
+    weights = jax.nn.softmax(-2 * log_variance, axis=0)
+    return Pattern(*((weights * x).sum(axis=0) for x in (mean, deviation, log_variance)))
 
 
 def _compute_phase_weights(

@@ -14,14 +14,13 @@ from mmists_jax.models.priors.pretraining.mixtures import draw_signal
 from mmists_jax.models.priors.pretraining.sampling_times import QUERY_COUNT, draw_schedule
 from mmists_jax.models.priors.pretraining.signals import SignalSampler
 from mmists_jax.models.priors.series import Series, TableStatistics, compute_table_statistics
+from mmists_jax.models.priors.statistics import UNKNOWN_GAP
 
 SERIES_PER_TABLE = 32
 # A table's statistics come from groups of this many series.
 GROUP_SIZES = (1, 4, SERIES_PER_TABLE)
 # The older slots of the longest contexts may be a subsample, whose steps are not the series' own.
 MAX_CONSECUTIVE_LENGTH = MAX_CONTEXT_LENGTH // 2
-# Assumed where no series has two observations, in windows.
-UNKNOWN_GAP = 0.2
 
 
 class Examples(NamedTuple):
