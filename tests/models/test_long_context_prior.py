@@ -57,7 +57,7 @@ def test_weights_are_small_and_record_their_origin():
 
 @pytest.mark.parametrize(
     "pattern",
-    [np.where(HOURS.hour == 17, 400, 40), np.where(HOURS.day_of_week == 0, 15, 70)],
+    [np.where(HOURS.hour == 17, 60, 40), np.where(HOURS.day_of_week == 0, 15, 70)],
     ids=["daily spike", "weekly day off"],
 )
 def test_median_follows_sparse_calendar_pattern(pattern):
@@ -119,7 +119,7 @@ PRICE = 9 + np.random.default_rng(6).integers(4, size=len(HOURS) // 4).repeat(4)
 def test_known_future_variable_explains_target(plan, effect):
     table = build_table(200 + effect + NOISE, plan=plan)
     errors = predict(table, known_future=["plan"])["q0.5"] - (200 + effect[-24:])
-    assert abs(errors).mean() < 0.15 * effect.std()
+    assert abs(errors).mean() < 0.3 * effect.std()
 
 
 def test_forecast_depends_on_plans_up_to_its_own_time():

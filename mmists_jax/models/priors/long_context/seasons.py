@@ -75,18 +75,19 @@ def forecast_seasons(
 
     point_time = jnp.concatenate([features.time[:TEST_LENGTH], features.query_time])
     weights = _compute_phase_weights(point_time, features, mask, interval)
-    columns = jnp.stack([jnp.ones_like(value), value, value**2, features.time, *logs])
+    columns = jnp.stack([jnp.ones_like(value), value, value**2, features.time, *logs, logs[0] ** 2])
     sums = jnp.einsum("mpk,ck->cmp", weights, columns, precision="highest")
     is_known = sums[0] > 1e-25
+    # Of the value, its square, the time, the two logarithms, and the additive one's square.
     moments = sums[1:] / sums[:1].clip(min=1e-25)
     means = jnp.where(is_known, moments[0], value[0])
     is_tested = is_known[:, :TEST_LENGTH] & mask[None, :TEST_LENGTH]
     shifted = _shift_means(means, is_tested, features)
 
     lag = point_time[None] - moments[2]
-    residual = (logs[:, None, :TEST_LENGTH] - moments[3:, :, :TEST_LENGTH]) * is_tested[None]
+    residual = (logs[:, None, :TEST_LENGTH] - moments[3:5, :, :TEST_LENGTH]) * is_tested[None]
     drift = residual.sum(axis=2) / ((lag[:, :TEST_LENGTH] * is_tested).sum(axis=1) + 1e-6)[None]
-    growth = (moments[3:] + drift[..., None] * lag[None]) / heights[..., None]
+    growth = (moments[3:5] + drift[..., None] * lag[None]) / heights[..., None]
     point_effect = jnp.concatenate([effect[:TEST_LENGTH], query_effect])
     trends = heights[..., None] * jnp.expm1(growth.clip(-8, 8)) + point_effect[None, None]
     trends = jnp.where(is_known[None], trends, features.linear[0]).reshape(2 * MEAN_COUNT, -1)
@@ -104,7 +105,7 @@ def forecast_seasons(
     misfit = features.linear[None, :TEST_LENGTH] - jnp.sinh(means[CYCLE_COUNT:, :TEST_LENGTH])
     # A trend, or a covariate's effect, moves the additive forecast away from the mean.
     departure = trends[:MEAN_COUNT][slow] - jnp.sinh(means[slow])
-    scatter = (deviation * jnp.cosh(means[slow])) ** 2 + departure**2
+    scatter = (moments[5] - moments[3] ** 2)[slow].clip(min=0) + departure**2
     pattern = _select_pattern(means[slow], scatter, sums[0][slow], misfit, is_tested[CYCLE_COUNT:])
     return Seasons(join_anchors(shifted, continued), jnp.hstack(query_features), pattern)
 
