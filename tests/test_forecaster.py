@@ -144,7 +144,7 @@ def test_save_writes_self_contained_run_without_ids(
         fitted.save(tmp_path / "moved")
 
     (tmp_path / "moved/tokenizer_config.json").write_text("{}")
-    with pytest.raises(InputError, match="not those that the tokens were made with"):
+    with pytest.raises(InputError, match="differ from those that the tokens were extracted with"):
         moved = Forecaster.load(tmp_path / "run", backbone=tmp_path / "moved")
         moved.predict(three_id_table, notes=notes, every="3h")
 

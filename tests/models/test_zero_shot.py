@@ -164,7 +164,7 @@ def test_predict_command_forecasts_zero_shot(table, tmp_path):
     table.to_csv(tmp_path / "table.csv", index=False)
     command = ["mmists_jax.predict", "--pretrained", "--data", "table.csv", "--every", "1h"]
     command += ["--out", "out.csv", "--quantiles", "0.975", "0.025", "--threshold", "load=55"]
-    assert_fails(run_command(*command, cwd=tmp_path), "needs --history and --horizon")
+    assert_fails(run_command(*command, cwd=tmp_path), "needs --horizon")
     result = run_command(*command, "--history", "3d", "--horizon", "1d", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     written = pd.read_csv(tmp_path / "out.csv").iloc[:, 3:7]
