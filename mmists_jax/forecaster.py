@@ -119,7 +119,8 @@ class Forecaster:
         if run is None:
             scratch = ScratchDirectory()
             run = scratch.path / "run"
-        config = inherit_config(self.config, table) if self._is_loaded else self.config
+        parent = self._state.model.get_trained_run() if warm_start and self._state else None
+        config = inherit_config(self.config, table) if parent and self._is_loaded else self.config
         request = fitting.FitRequest(
             config=_set_refit(config, refit),
             tables=self._collect_tables(table, notes, static_table),
@@ -127,8 +128,8 @@ class Forecaster:
             path=parse_path(run).absolute(),
             store_root=self.store,
             extract=extract,
+            prior_weights=parent.snapshot.prior_weights if parent else self._pretrained_weights,
         )
-        parent = self._state.model.get_trained_run() if warm_start and self._state else None
         model, dataset = fitting.fit_run(request, parent)
         self._state = _ModelState(model, dataset, scratch)
         if self._is_loaded:
@@ -309,7 +310,7 @@ class Forecaster:
         outputs = OutputColumns.parse_options(quantiles, thresholds)
         tables = self._collect_tables(table, notes, static_table)
         config = _set_refit(self.config, refit)
-        if self._is_pretrained:
+        if self._pretrained_weights:
             config = config.apply_settings({"train.epochs": 0})
         config = fitting.resolve_config(config, tables)
         folds = build_folds(config.data, tables, fold_count)
@@ -321,7 +322,9 @@ class Forecaster:
         from mmists_jax.training.fold_training import run_folds
 
         directory = None if run is None else parse_path(run).absolute()
-        forecasts, scores = run_folds(config, folds, outputs, directory, self.store)
+        forecasts, scores = run_folds(
+            config, folds, outputs, directory, self.store, self._pretrained_weights
+        )
         print(format_fold_scores(scores))
         forecasts.attrs["scores"] = scores
         return forecasts
@@ -387,7 +390,7 @@ class Forecaster:
         forecaster._state = _ModelState(model)
         forecaster.config = _clear_refit(model.config)
         forecaster._is_loaded = True
-        forecaster._is_mllm_auto = forecaster._is_pretrained
+        forecaster._is_mllm_auto = model.is_pretrained
         return forecaster
 
     @classmethod
@@ -446,8 +449,10 @@ class Forecaster:
         return model
 
     @property
-    def _is_pretrained(self) -> bool:
-        return self._state is not None and self._state.model.metadata is None
+    def _pretrained_weights(self) -> bytes | None:
+        """The prior's file, if this is a pretrained forecaster that has not been fitted."""
+        model = self._state and self._state.model
+        return model.snapshot.prior_weights if model and model.is_pretrained else None
 
     def _get_state(self) -> _ModelState:
         if self._state is None:

@@ -1,6 +1,7 @@
 """A source's task, samples and splits."""
 
 import dataclasses
+import functools
 import hashlib
 import math
 
@@ -86,7 +87,7 @@ class Dataset:
     def _mark_training_rows(self) -> RowMask:
         return splits.mark_rows_before(self.split_starts, self.samples.table.observations, 1)
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         """A hash of all training inputs: the samples, their split and the static values."""
         statics = [values.tolist() for values in self.samples.table.statics.values()]

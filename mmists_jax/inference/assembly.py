@@ -98,7 +98,7 @@ class PipelineBuilder:
         arrays = {}
         counter = WindowCounter(samples, self.task)
         if self.prior:
-            blend = fit_blend(forecasts, samples, counter, self.prior.prior)
+            blend = fit_blend(forecasts, samples, counter, self.prior.pretrained)
             arrays[f"blend.{branch}"] = blend.weights
             forecasts = blend.apply(forecasts, samples)
         if self.clipping:

@@ -80,7 +80,7 @@ def _reuse_prior(
     """Reuses the prior's forecasts wherever `feature` cannot change them."""
     if pipeline.prior is None or intact.prior is None:
         return permuted
-    if feature.kind == "known future" and pipeline.prior.prior.reads_known_future:
+    if feature.kind == "known future" and pipeline.prior.pretrained.reads_known_future:
         return permuted
     prior = intact.prior
     permuted.windows["prior_row"] = intact.windows["prior_row"]

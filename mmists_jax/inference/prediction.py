@@ -64,7 +64,7 @@ def predict_table(
     if pipeline.prior and not is_known.all():
         task = task.model_copy(update={"variables": table.variables})
         samples, rows = request.cut_samples(request.table, task, ~is_known)
-        zero_shot = build_zero_shot_pipeline(pipeline.prior.prior, task)
+        zero_shot = build_zero_shot_pipeline(pipeline.prior.pretrained, task)
         parts.append(_forecast_rows(zero_shot, samples, config, outputs, rows))
     return pd.concat([request.keys, pd.concat(parts).sort_index()], axis=1)
 

@@ -68,32 +68,31 @@ def build_dataset(config: DataConfig, rows: Table) -> Dataset:
     return _fit_dataset(config, rows, target_rows, choose_cutoffs(config, rows, target_rows), None)
 
 
-def build_updated_dataset(config: DataConfig, rows: Table, seen: WarmStartConstraints) -> Dataset:
+def build_updated_dataset(
+    config: DataConfig, rows: Table, constraints: WarmStartConstraints
+) -> Dataset:
     """As `build_dataset`, for a warm start. Its validation and test splits may be empty.
 
     In a split by time, the cutoffs divide the later rows, or if there are none, the new ids' rows.
     """
+    parent, end_time, digests = constraints
     target_rows = select_target_rows(rows, choose_targets(config, rows))
-    if seen.task.cutoffs is None:
-        return _fit_dataset(
-            config, _mark_trained_rows(rows, seen.digests), target_rows, None, seen.task
-        )
-    new_times = chunks.map_chunks(lambda time: time[time > seen.end_time], target_rows.time)
-    if not len(new_times) and seen.digests is not None:
-        rows = _mark_trained_rows(rows, seen.digests)
-        last_times = np.asarray(rows.trained_until)
-        new_times = chunks.map_chunks(
-            lambda record, time: time[time > last_times[record]],
-            target_rows.record,
-            target_rows.time,
-        )
+    if end_time is not None and (digests is None or target_rows.time.max() > end_time):
+        last_times = np.full(len(rows.ids), end_time)
+    else:
+        rows = _mark_trained_rows(rows, digests)
+        untrained = np.full(len(rows.ids), -np.inf)
+        last_times = untrained if rows.trained_until is None else rows.trained_until
+    new_times = chunks.map_chunks(
+        lambda record, time: time[time > last_times[record]], target_rows.record, target_rows.time
+    )
     if not len(new_times):
         raise InputError(
             "the initial weights were trained on every row of this table; give later rows or "
             "new ids, or fit from scratch"
         )
-    cutoffs = choose_update_cutoffs(config, rows, new_times, seen.task.cutoffs)
-    return _fit_dataset(config, rows, target_rows, cutoffs, seen.task)
+    cutoffs = parent.cutoffs and choose_update_cutoffs(config, rows, new_times, parent.cutoffs)
+    return _fit_dataset(config, rows, target_rows, cutoffs, parent)
 
 
 def search_stride(
@@ -137,17 +136,17 @@ def _fit_dataset(
 def load_for_task(
     config: DataConfig,
     task: Task,
-    given: InputTables,
-    split: bool = True,
+    tables: InputTables,
+    is_split: bool = True,
     match_rows: RowMatcher | None = None,
     inherited_digests: Digests | None = None,
 ) -> Dataset:
-    """Cuts a source as a trained run's was cut; without `split`, its split columns may be gone."""
-    if not split:
+    """Cuts a source as a trained run's was cut. Without `is_split`, split columns may be gone."""
+    if not is_split:
         # A group column that is still there says which ids an interval draws together.
         config = dataclasses.replace(config.drop_split_columns(), group_column=config.group_column)
-    rows = drop_new_variables(read_source(config, given, task), task)
-    if split:
+    rows = drop_new_variables(read_source(config, tables, task), task)
+    if is_split:
         rows = _mark_trained_rows(rows, inherited_digests)
     else:
         starts = splits.assign_record_splits(np.full(len(rows.ids), 2))
@@ -159,7 +158,7 @@ def load_for_task(
     history, horizon, stride = task.durations
     lengths = WindowLengths(history, horizon, stride, is_staggered=config.stride is None)
     samples, window_split, starts = _cut_windows(config, rows, target_rows, task.cutoffs, lengths)
-    log_dataset_summary(config, task, samples, window_split if split else None)
+    log_dataset_summary(config, task, samples, window_split if is_split else None)
     return Dataset(task, samples, window_split, starts)
 
 

@@ -45,7 +45,7 @@ def fit_task(
     return Task(
         **_get_table_fields(config, table, lengths),
         statics=_fit_statics(table, rows) if parent is None else parent.statics,
-        piecewise_constant_variables=_find_held_variables(train)
+        piecewise_constant_variables=_find_piecewise_constant_variables(train)
         if parent is None
         else parent.piecewise_constant_variables,
         scaling=scaling,
@@ -102,7 +102,7 @@ def _fit_statics(table: Table, train: Observations) -> tuple[Static, ...]:
     )
 
 
-def _find_held_variables(train: WindowSet) -> tuple[str, ...]:
+def _find_piecewise_constant_variables(train: WindowSet) -> tuple[str, ...]:
     """A plan that is restated at every target would otherwise be learnt as an event at each."""
     if not train.table.known_future:
         return ()

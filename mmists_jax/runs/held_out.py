@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,11 +71,21 @@ def load_scored_data(
         dataset = _load_other_dataset(run, config, tables, split, mllm, matcher)
     samples = select_split(dataset, split)
     is_training_data = dataset.digest == run.metadata.data_digest
-    if is_training_data:
+    # The refit trained on every id's rows, and a revised copy of them would go unrecognised.
+    if is_training_data or (run.task.cutoffs is None and split in ("val", "test")):
         run = run.drop_refit()
-        training_dataset = dataset
-    if split == "all" or not (is_training_data or split == "train"):
-        run, samples = _select_unseen_samples(run, samples, split, training_dataset)
+    if is_training_data and split == "all":
+        run, samples = _select_unseen_samples(
+            run, samples, split, lambda _: dataset.match_training_rows
+        )
+    elif not is_training_data and split != "train":
+        if training_dataset is None and run.snapshot.parse_training_digests(run.is_refit) is None:
+            log.warning(
+                "The run keeps no digests of its training rows, and its data are gone or changed. "
+                "Any of those rows in this table may be scored too; train again to leave them out."
+            )
+        build_matcher = functools.partial(_build_row_matcher, training_dataset=training_dataset)
+        run, samples = _select_unseen_samples(run, samples, split, build_matcher)
     # `extract` cannot make a warm start's store, as that has the scaling of another table.
     may_extract = not tables.is_empty or run.metadata.initial_weights_digest is not None
     stores = run.open_stores(dataset.samples, store_root, may_extract) if mllm else MllmStores()
@@ -102,7 +112,7 @@ def _load_other_dataset(
     tables: InputTables,
     split: str,
     mllm: bool,
-    matcher: RowMatcher | None,
+    matcher: RowMatcher,
 ) -> Dataset:
     has_notes = tables.notes is not None or config.notes is not None
     brings_own_notes = config.benchmark and not has_notes
@@ -131,38 +141,29 @@ def _find_training_dataset(run: Run) -> Dataset | None:
     return None
 
 
-def _build_row_matcher(run: Run, training_dataset: Dataset | None) -> RowMatcher | None:
+def _build_row_matcher(run: Run, training_dataset: Dataset | None) -> RowMatcher:
     """Matches rows against the run's digests and its training data, as far as it has either."""
-    matchers: list[RowMatcher] = []
+    matchers: list[RowMatcher] = [lambda table: np.full(len(table.ids), -np.inf)]
     if (digests := run.snapshot.parse_training_digests(run.is_refit)) is not None:
         matchers.append(functools.partial(find_last_known_times, digests=digests))
     if training_dataset is not None:
         match_rows = training_dataset.match_training_rows
         matchers.append(functools.partial(match_rows, is_refit=run.is_refit))
-    if not matchers:
-        return None
     return lambda table: np.max([match(table) for match in matchers], axis=0)
 
 
 def _select_unseen_samples(
-    run: Run, samples: WindowSet, split: str, training_dataset: Dataset | None
+    run: Run, samples: WindowSet, split: str, build_matcher: Callable[[Run], RowMatcher]
 ) -> tuple[Run, WindowSet]:
     """Leaves out the windows whose targets the run trained on.
 
     If a refit trained on all of them, the run is returned as it was before the refit.
     """
-    match_rows = _build_row_matcher(run, training_dataset)
-    if match_rows is None:
-        log.warning(
-            "The run keeps no digests of its training rows, and its data are gone or changed. "
-            "Any of those rows in this table are scored too; train again to leave them out."
-        )
-        return run, samples
-    is_trained = _mark_trained_windows(run, samples, split, match_rows)
+    is_trained = _mark_trained_windows(run, samples, split, build_matcher(run))
     unseen = samples[~is_trained]
     if not unseen.count_rows("queries").any():
         if run.is_refit:
-            return _select_unseen_samples(run.drop_refit(), samples, split, training_dataset)
+            return _select_unseen_samples(run.drop_refit(), samples, split, build_matcher)
         raise InputError(
             f"the run trained on the targets of all {is_trained.sum():,} windows of this data; "
             "give later rows or other ids, or pass --split train to score them regardless"

@@ -41,7 +41,9 @@ class RunMetadata(pydantic.BaseModel, frozen=True):
     prior_statistics: Vector | None = None  # of the train split, with a row for each variable
     baselines: BaselineParameters | None = None  # None in run format 1
     end_time: float | None = None  # of the last target, in a split by time
-    initial_weights_digest: str | None = None  # of a warm start
+    # Of the weights that a warm start continues: their digest, and their last target's time.
+    initial_weights_digest: str | None = None
+    initial_end_time: float | None = None
 
     def build_batcher(self, config: Config, prior: Prior | None) -> Batcher:
         """Returns the batcher that the run's weights were trained with."""

@@ -33,7 +33,7 @@ class PretrainedModel:
     config: Config
     prior: Prior
     snapshot: RunSnapshot
-    metadata: ClassVar[None] = None
+    is_pretrained: ClassVar[bool] = True
     backbone_directory: ClassVar[None] = None
 
     @staticmethod

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -47,6 +47,7 @@ class Run(abc.ABC):
     prior: Prior | None
     snapshot: RunSnapshot
     backbone_directory: str | None = dataclasses.field(default=None, kw_only=True)
+    is_pretrained: ClassVar[bool] = False
 
     @property
     def task(self) -> Task:
@@ -182,6 +183,16 @@ class TrainedRun(Run):
 
     def drop_refit(self) -> Self:
         return dataclasses.replace(self, refitted=None)
+
+    @property
+    def trained_end_time(self) -> float | None:
+        """In a split by time, the latest target that these weights or their ancestors saw."""
+        if self.task.cutoffs is None:
+            return None
+        before_validation = float(np.nextafter(self.task.cutoffs[0], -np.inf))
+        own = self.metadata.end_time if self.is_refit else None
+        times = before_validation, own, self.metadata.initial_end_time
+        return max(time for time in times if time is not None)
 
     def get_training_rows(self) -> TrainingRows:
         digests = self.snapshot.parse_training_digests(self.is_refit)

@@ -31,6 +31,7 @@ class FitRequest:
         is_mllm_auto: Whether the data decide `model.mllm`.
         path: The run directory.
         extract: False requires an existing token store.
+        prior_weights: The prior's file, if not the one that `config` names.
     """
 
     config: Config
@@ -39,6 +40,7 @@ class FitRequest:
     path: Path
     store_root: Path | None
     extract: bool
+    prior_weights: bytes | None
 
 
 def fit_run(request: FitRequest, parent: "TrainedRun | None") -> tuple["Run", Dataset]:
@@ -64,7 +66,9 @@ def fit_run(request: FitRequest, parent: "TrainedRun | None") -> tuple["Run", Da
     if parent:
         metadata = inherit_metadata(metadata, config, dataset, parent)
     directory = RunDirectory(request.path)
-    metadata = train_run(config, metadata, dataset, stores, directory, parent)
+    metadata = train_run(
+        config, metadata, dataset, stores, directory, request.prior_weights, parent
+    )
     backbone_directory = parent.backbone_directory if parent else None
     return load_run(directory, config, metadata, backbone_directory), dataset
 
@@ -86,6 +90,7 @@ def _prepare_warm_start(
 
     if request.path.resolve() == parent.path.resolve():
         raise InputError(f"a warm start leaves {request.path} as it is, so give it another --run")
+    config = config.apply_settings(migrate_settings(config.get_changed_settings(), parent.path))
     if request.is_mllm_auto:
         config = config.apply_settings({"model.mllm": parent.config.model.mllm})
     warm_start.check_inherited_settings(config, parent)

@@ -32,10 +32,11 @@ def run_folds(
     outputs: OutputColumns,
     directory: Path | None,
     store_root: Path | None,
+    prior_weights: bytes | None,
 ) -> tuple[pd.DataFrame, list[dict[str, Any]]]:
     """Returns the forecasts of all folds, and each fold's scores."""
     samples = folds[0].dataset.samples
-    directory = directory or _get_default_directory(config, folds)
+    directory = directory or _get_default_directory(config, folds, prior_weights)
     # One store and one set of batch shapes, so that nothing is extracted or compiled twice.
     stores = prepare_stores(config, folds[0].dataset, store_root)
     layout = fit_layout(config, samples, stores)
@@ -45,7 +46,7 @@ def run_folds(
         log.info(f"Fold {number} of {len(folds)}, {description}:")
         run_directory = RunDirectory(directory / f"fold-{number}")
         metadata = fit_metadata(config, dataset, stores, store_root, layout)
-        metadata = train_run(config, metadata, dataset, stores, run_directory)
+        metadata = train_run(config, metadata, dataset, stores, run_directory, prior_weights)
         model = load_run(run_directory, config, metadata)
         tested = samples[is_tested]
         scored, forecasts = forecast_scored_data(ScoredData(model, dataset, "test", tested, stores))
@@ -67,12 +68,12 @@ def run_folds(
     return pd.concat(tables, ignore_index=True), scores
 
 
-def _get_default_directory(config: Config, folds: list[Fold]) -> Path:
+def _get_default_directory(config: Config, folds: list[Fold], prior_weights: bytes | None) -> Path:
     """Named by all that decides the folds' weights, so that the same call resumes."""
     settings = config.to_settings()
     settings = {key: settings[key] for key in settings if key not in DATA_PATH_SETTINGS}
     data = [(fold.dataset.digest, fold.dataset.task.model_dump_json()) for fold in folds]
     digest = hashlib.sha256(repr((importlib.metadata.version("mmists"), settings, data)).encode())
     weights = get_weights_path(config)
-    digest.update(weights.read_bytes() if weights.is_file() else b"")
+    digest.update(prior_weights or (weights.read_bytes() if weights.is_file() else b""))
     return get_cache_directory("backtests") / digest.hexdigest()[:20]

@@ -46,14 +46,15 @@ def train_run(
     dataset: Dataset,
     stores: MllmStores,
     directory: RunDirectory,
+    prior_weights: bytes | None = None,
     parent: TrainedRun | None = None,
 ) -> RunMetadata:
     """Continues from wherever the run stopped, and returns the metadata that it has stored.
 
     Args:
+        prior_weights: The prior's file, if not the one that `config` names.
         parent: For a warm start, the run whose weights it starts from.
     """
-    prior_weights = parent.snapshot.prior_weights if parent else None
     with contextlib.ExitStack() as locks:
         run_on_primary_host(lambda: locks.enter_context(lock_directory(directory.path)))
         run_on_primary_host(
@@ -99,11 +100,11 @@ class Stages:
         if self.stores.notes:
             self._save_note_correction(first, parent)
         run_on_primary_host(lambda: self.directory.unfinished.unlink(missing_ok=True))
-        refit = self.directory.refit
-        is_refit_saved = checkpoints.load_newest_checkpoint(refit.best) is not None
-        if self.builder.config.train.refit and not broadcast_flag(is_refit_saved):
-            self._build_refit_trainer(first).run_training()
-        run_on_primary_host(lambda: refit.unfinished.unlink(missing_ok=True))
+        if self.builder.config.train.refit:
+            refit = self.directory.refit
+            if not broadcast_flag(checkpoints.load_newest_checkpoint(refit.best) is not None):
+                self._build_refit_trainer(first).run_training()
+            run_on_primary_host(lambda: refit.unfinished.unlink(missing_ok=True))
 
     def build_first_trainer(self) -> Trainer:
         """Returns the trainer of new weights on the train split."""

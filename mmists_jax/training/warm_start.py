@@ -47,9 +47,13 @@ def load_updated_dataset(config: Config, tables: InputTables, parent: TrainedRun
         )
     if config.model.mllm:
         check_note_use(parent.metadata.notes, has_notes, mllm=True)
-    digests, end_time = parent.get_training_rows()
-    if task.cutoffs is not None and end_time is None:
-        end_time = float(np.nextafter(task.cutoffs[0], -np.inf))
+    digests = parent.get_training_rows().digests
+    end_time = parent.trained_end_time
+    if parent.is_refit and end_time is None and digests is None:
+        raise InputError(
+            "the run was refitted on all its ids and has no training_digests.npy, so a warm "
+            "start cannot tell which ids to hold out; restore that file, or fit from scratch"
+        )
     constraints = WarmStartConstraints(task, end_time, digests)
     dataset = build_updated_dataset(config.data, table, constraints)
     if end_time is not None and dataset.samples.table.trained_until is None:
@@ -75,6 +79,7 @@ def inherit_metadata(
         layout = inherited.model_copy(update={"tokens": max(layout.tokens, inherited.tokens)})
     update = {
         "layout": layout,
+        "initial_end_time": parent.trained_end_time,
         "token_scaling": parent.metadata.token_scaling,
         "initial_weights_digest": hashlib.sha256(np.asarray(parent.weights).tobytes()).hexdigest(),
     }

@@ -211,6 +211,8 @@ def test_error_sums_pool_group_ids(vitals):
 
     for other, groups in [(table, data.samples.table.groups), (vitals, None)]:
         assert (
-            load_for_task(config, data.task, InputTables(other), split=False).samples.table.groups
+            load_for_task(
+                config, data.task, InputTables(other), is_split=False
+            ).samples.table.groups
             == groups
         )

@@ -68,7 +68,7 @@ def test_find_trained_windows_keeps_later_rows_of_training_ids():
     ends = 3 + np.arange(40).repeat(30) // 2
     data = load_dataset(config, table[table["time"] < ends])
     match_rows = functools.partial(find_last_known_times, digests=data.compute_training_digests())
-    samples = load_for_task(config, data.task, InputTables(table), split=False).samples
+    samples = load_for_task(config, data.task, InputTables(table), is_split=False).samples
     record = samples.windows["record"]
     first_target = samples.target_rows.time[samples.windows["queries"][:, 0]]
     expected = np.isin(record, data["train"].windows["record"]) & (first_target < 3 + record // 2)
@@ -76,7 +76,7 @@ def test_find_trained_windows_keeps_later_rows_of_training_ids():
     np.testing.assert_array_equal(actual, expected)
 
     truncated = load_for_task(
-        config, data.task, InputTables(table[table["time"] < 13]), split=False
+        config, data.task, InputTables(table[table["time"] < 13]), is_split=False
     ).samples
     record = truncated.windows["record"]
     is_trained = find_trained_windows(truncated, data.task, match_rows)

@@ -24,7 +24,7 @@ MAX_TAIL_LENGTH = 2
 class FittedPrior:
     """Forecasts samples with any `Prior`, and keeps the results within what the data support."""
 
-    prior: Prior
+    pretrained: Prior
     statistics: StatisticsSource
 
     def attach_forecasts(self, samples: WindowSet, task: Task) -> WindowSet:
@@ -45,7 +45,7 @@ class FittedPrior:
         series = SeriesSet(
             samples, task, history, queries, cell, query_series, statistics, observed.zero
         )
-        knots, hidden = self.prior.forecast(series)
+        knots, hidden = self.pretrained.forecast(series)
 
         observed = support.Support(*(field[query_series] for field in observed))
         statistics = statistics[query_series]
