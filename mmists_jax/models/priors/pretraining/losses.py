@@ -35,7 +35,7 @@ def compute_copula_loss(
     knots = jax.lax.stop_gradient(output.knots) + 1e-5 * np.arange(len(KNOT_LOGITS))[None]
     segments = (target[:, None] - knots[:, :-1]) / jnp.diff(knots, axis=1).clip(min=1e-6)
     logit = KNOT_LOGITS[0] + (segments.clip(0, 1) * np.diff(KNOT_LOGITS)[None]).sum(axis=1)
-    is_repeat = jnp.tril(abs(query_time[:, None] - query_time[None]) < 1e-6, -1).any(axis=1)
+    is_repeat = jnp.tril(jnp.abs(query_time[:, None] - query_time[None]) < 1e-6, -1).any(axis=1)
     is_used = (query_time >= 0) & ~is_repeat
     score = jax.scipy.special.ndtri(jax.nn.sigmoid(logit)) * is_used
     identity = jnp.eye(len(target))
