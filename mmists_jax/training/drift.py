@@ -40,7 +40,9 @@ def find_change_time(pipeline: Pipeline, samples: WindowSet) -> float | None:
         return np.bincount(queries.sample, error)
 
     # Dividing by a reference's error cancels changes of volatility.
-    references = [(compute_naive_forecasts(tested)[:, 1], MIN_FACTOR_OVER_MEAN)]
+    references: list[tuple[np.ndarray, float]] = [
+        (compute_naive_forecasts(tested)[:, 1], MIN_FACTOR_OVER_MEAN)
+    ]
     if tested.prior is not None:
         median = tested.gather_prior_forecasts().knots[:, MEDIAN_KNOT]
         references.append((median, MIN_FACTOR_OVER_PRIOR))

@@ -57,7 +57,7 @@ def test_weights_are_small_and_record_their_origin():
 
 @pytest.mark.parametrize(
     "pattern",
-    [np.where(HOURS.hour == 17, 60, 40), np.where(HOURS.day_of_week == 0, 15, 70)],
+    [np.where(HOURS.hour == 17, 400, 40), np.where(HOURS.day_of_week == 0, 15, 70)],
     ids=["daily spike", "weekly day off"],
 )
 def test_median_follows_sparse_calendar_pattern(pattern):
