@@ -296,7 +296,7 @@ def test_batch_ignores_future_values(model_setup):
         rows, value=rows.value + (np.arange(len(rows)) >= samples.windows["queries"][0, 0])
     )
     other = dataclasses.replace(
-        samples, table=dataclasses.replace(samples.table, observations=changed), future=changed
+        samples, table=dataclasses.replace(samples.table, observations=changed), target_rows=changed
     )
     if model_setup.prior_width:
         samples, other = (
