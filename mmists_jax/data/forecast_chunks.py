@@ -1,18 +1,20 @@
-"""The queries and forecasts of many samples, a chunk at a time. Large results are file-backed."""
+"""The queries and forecasts of many samples, in parts. Large results are file-backed."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from jaxtyping import Bool
 
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.histories import Queries
-from mmists_jax.data.samples import WindowSet
+from mmists_jax.data.samples import PriorForecasts, WindowSet
 from mmists_jax.runtime import chunks
 from mmists_jax.runtime.ragged import compute_offsets, find_run_starts
 
 T = TypeVar("T", Queries, Forecasts)
+SampleMask = Bool[np.ndarray, " samples"]
 
 
 def split_by_queries(samples: WindowSet) -> list[WindowSet]:
@@ -40,6 +42,32 @@ def map_forecasts(function: Callable[[Forecasts], Any], forecasts: Forecasts) ->
     return chunks.map_chunks(
         lambda *arrays: function(_rebuild(forecasts, iter(arrays))), *_list_arrays(forecasts)
     )
+
+
+def merge_forecasts(samples: WindowSet, parts: Sequence[tuple[SampleMask, Forecasts]]) -> Forecasts:
+    """Returns the forecasts of `samples` in query order, from those of masks that partition them."""
+    if len(parts) == 1:
+        return parts[0][1]
+    queries = samples.gather_queries()
+    order = np.argsort(np.concatenate([np.flatnonzero(mask[queries.sample]) for mask, _ in parts]))
+    columns = zip(*(_list_arrays(forecasts) for _, forecasts in parts), strict=True)
+    merged = _rebuild(parts[0][1], (np.concatenate(column)[order] for column in columns))
+    return dataclasses.replace(merged, queries=queries)
+
+
+def merge_prior_forecasts(
+    samples: WindowSet, parts: Sequence[tuple[SampleMask, WindowSet]]
+) -> WindowSet:
+    """Returns `samples` with the prior's forecasts, which parts that partition them carry."""
+    if len(parts) == 1:
+        return dataclasses.replace(parts[0][1], table=samples.table)
+    windows = chunks.copy_column(samples.windows)
+    priors = [part.prior for _, part in parts if part.prior]
+    offsets = compute_offsets(np.array([len(prior.knots) for prior in priors]))
+    for (mask, part), offset in zip(parts, offsets, strict=False):
+        windows["prior_row"][mask] = offset + part.windows["prior_row"]
+    prior = PriorForecasts(*chunks.concatenate_chunks(map(tuple, priors)))
+    return dataclasses.replace(samples, windows=windows, prior=prior)
 
 
 def _join_parts(samples: WindowSet, compute: Callable[[WindowSet], T]) -> T:

@@ -1,7 +1,7 @@
 """Replacing lone gross outliers, such as -999 or a wrong unit, before any model reads a history.
 
-A value is judged by its series' earlier values and by the training data, so no later row affects
-it. The second reading of a real jump resembles the first, and is kept.
+A value is judged by its series' earlier values and by the training data. A later value that
+resembles it confirms it as a real jump or a recurring spike, for the origins after that value.
 """
 
 import dataclasses
@@ -36,19 +36,20 @@ MAX_CODE_FRACTION = 0.1
 MAX_TRAINING_DEVIATION_COUNT = 20
 # Beyond this many training ranges, a lone value is an outlier however short its series is.
 DECISIVE_TRAINING_RANGE_COUNT = 3
+MAX_CONFIRMATION_DISTANCE = 10_000  # in rows of the series
 
 
 class Outliers(NamedTuple):
-    """Rows of a table's observations."""
+    """Rows of a table's observations, which are suspect until a later row confirms them."""
 
     row: Int[np.ndarray, " outliers"]
     replacement: Float[np.ndarray, " outliers"]
-    confirming_row: Float[np.ndarray, " outliers"]  # the series' next, if it is alike; else inf
+    confirming_row: Int[np.ndarray, " outliers"]  # the end of its record if there is none
 
 
 @dataclasses.dataclass(frozen=True)
 class OutlierFilter:
-    """Replaces each outlier by its series' previous value.
+    """Replaces outliers by their series' previous values, in the samples that need it.
 
     Attributes:
         scaling: The statistics of the train split, or None for a zero-shot forecast.
@@ -56,19 +57,32 @@ class OutlierFilter:
 
     scaling: Scaling | None
 
-    def clean_samples(self, samples: WindowSet) -> WindowSet:
-        """Returns the samples with cleaned histories. Their targets stay as they are."""
-        cleaned, _ = self._get_cleaned_table(samples.table)
-        return samples if cleaned is None else dataclasses.replace(samples, table=cleaned)
+    def split_samples(
+        self, samples: WindowSet
+    ) -> list[tuple[Bool[np.ndarray, " samples"], WindowSet]]:
+        """Returns up to two parts of `samples`, each with its mask and the table to forecast from.
 
-    def find_lone_outliers(self, samples: WindowSet) -> Int[np.ndarray, " outliers"]:
-        """Returns the replaced rows that some sample's history holds without a confirmation."""
-        _, outliers = self._get_cleaned_table(samples.table)
-        start, stop = np.sort(samples.windows["history"], axis=0).T
-        earlier_count = np.searchsorted(stop, outliers.row, "right")
-        is_in_history = np.searchsorted(start, outliers.row, "right") > earlier_count
-        is_lone = np.searchsorted(stop, outliers.confirming_row, "right") > earlier_count
-        return outliers.row[is_in_history & is_lone]
+        A sample whose id has an unconfirmed outlier before the origin gets the cleaned table.
+        """
+        cleaned, _ = self._get_cleaned_table(samples.table)
+        if cleaned is None or not (is_cleaned := self._mark_cleaned_samples(samples)).any():
+            return [(np.ones(len(samples), bool), samples)]
+        parts = [(is_cleaned, dataclasses.replace(samples[is_cleaned], table=cleaned))]
+        return parts if is_cleaned.all() else [*parts, (~is_cleaned, samples[~is_cleaned])]
+
+    def find_replaced_rows(self, samples: WindowSet) -> Int[np.ndarray, " outliers"]:
+        """Returns the table's rows that are replaced in some sample's history."""
+        rows = self._get_cleaned_table(samples.table)[1].row
+        start, stop = samples.windows["history"][self._mark_cleaned_samples(samples)].T
+        return rows[_is_in_any_range(rows, start, stop)]
+
+    def _mark_cleaned_samples(self, samples: WindowSet) -> Bool[np.ndarray, " samples"]:
+        outliers = self._get_cleaned_table(samples.table)[1]
+        last_row = samples.windows["history"][:, 1] - 1
+        has_past = last_row >= samples.table.observations.locate_rows(
+            samples.windows["record"], -np.inf
+        )
+        return has_past & _is_in_any_range(last_row, outliers.row, outliers.confirming_row)
 
     def _get_cleaned_table(self, table: Table) -> tuple[Table | None, Outliers]:
         """The table is None if it has no outlier, so that its cache does not refer to itself."""
@@ -85,7 +99,7 @@ class OutlierFilter:
         # Chunks start at a record's first row, so that each series is judged whole.
         firsts = observations.record[:: chunks.CHUNK_ROW_COUNT]
         edges = [*np.unique(np.searchsorted(observations.record, firsts)), len(observations)]
-        parts = [Outliers(np.empty(0, int), np.empty(0), np.empty(0))]
+        parts = [Outliers(np.empty(0, int), np.empty(0), np.empty(0, int))]
         for start, stop in itertools.pairwise(edges):
             part = self._find_outliers(observations.select_rows(slice(start, stop)), is_measured)
             parts.append(Outliers(start + part.row, part.replacement, start + part.confirming_row))
@@ -110,10 +124,23 @@ class OutlierFilter:
         is_outlier &= is_measured[variable]
         index = np.flatnonzero(is_outlier)
         replacement = value[np.maximum.accumulate(np.arange(len(value)) * ~is_outlier)[index]]
-        following = (index + 1) % len(value)
-        is_alike = abs(value[following] - value[index]) < abs(value[following] - replacement)
-        is_confirmed = is_alike & ~is_first[following]
-        return Outliers(order[index], replacement, np.where(is_confirmed, order[following], np.inf))
+        confirming_row = np.searchsorted(rows.record, rows.record[order[index]], "right")
+        series_stop = np.append(np.flatnonzero(is_first), len(value))[np.cumsum(is_first)[index]]
+        for position, (row, stop) in enumerate(zip(index, series_stop, strict=True)):
+            later = value[row + 1 : min(stop, row + MAX_CONFIRMATION_DISTANCE)]
+            is_alike = abs(later - value[row]) < abs(later - replacement[position])
+            if is_alike.any():
+                confirming_row[position] = order[row + 1 + is_alike.argmax()]
+        return Outliers(order[index], replacement, confirming_row)
+
+
+def _is_in_any_range(
+    rows: Int[np.ndarray, " rows"],
+    start: Int[np.ndarray, " ranges"],
+    stop: Int[np.ndarray, " ranges"],
+) -> RowMask:
+    started, stopped = (np.searchsorted(np.sort(ends), rows, "right") for ends in (start, stop))
+    return np.asarray(started > stopped)
 
 
 def _replace_values(table: Table, outliers: Outliers) -> Table:

@@ -7,7 +7,11 @@ import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, runtime_checkable
 
-from mmists_jax.data.forecast_chunks import compute_in_chunks
+from mmists_jax.data.forecast_chunks import (
+    compute_in_chunks,
+    merge_forecasts,
+    merge_prior_forecasts,
+)
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.task import Task
@@ -54,9 +58,11 @@ class Pipeline:
             return samples
         with ThreadPoolExecutor(1) as pool:
             pool.submit(self.model.prepare_program)  # it loads while the prior forecasts
-            cleaned = self.outlier_filter.clean_samples(samples)
-            attached = self.prior.attach_forecasts(cleaned, self.task)
-        return dataclasses.replace(attached, table=samples.table)
+            parts = [
+                (mask, self.prior.attach_forecasts(part, self.task))
+                for mask, part in self.outlier_filter.split_samples(samples)
+            ]
+        return merge_prior_forecasts(samples, parts)
 
     def postprocess(self, forecasts: Forecasts, samples: WindowSet) -> Forecasts:
         """Returns the model's `forecasts` of `samples` after every postprocessor."""
@@ -65,5 +71,9 @@ class Pipeline:
         return forecasts.limit_mean()
 
     def _forecast_chunk(self, samples: WindowSet) -> Forecasts:
-        samples = self.outlier_filter.clean_samples(self.attach_prior(samples))
-        return self.postprocess(self.model.forecast(samples), samples)
+        samples = self.attach_prior(samples)
+        parts = [
+            (mask, self.postprocess(self.model.forecast(part), part))
+            for mask, part in self.outlier_filter.split_samples(samples)
+        ]
+        return merge_forecasts(samples, parts)

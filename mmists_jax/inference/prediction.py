@@ -107,7 +107,7 @@ def _forecast_rows(
 ) -> pd.DataFrame:
     """The columns of the samples' queries, indexed by their `rows` of the result."""
     forecasts = pipeline.compute_forecasts(samples)
-    _warn_of_outliers(samples.table, pipeline.outlier_filter.find_lone_outliers(samples))
+    _warn_of_outliers(samples.table, pipeline.outlier_filter.find_replaced_rows(samples))
     if (is_empty := np.isnan(forecasts.point)).any():
         names = np.take(pipeline.task.variables, np.unique(forecasts.queries.variable[is_empty]))
         log.warning(

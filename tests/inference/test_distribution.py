@@ -132,6 +132,18 @@ def test_confirmed_jump_is_believed(caplog):
     assert "outlier" not in caplog.text
 
 
+def test_outlier_is_judged_separately_for_each_origin_and_id(model):
+    values = 110 + 3 * np.random.default_rng(7).normal(size=(2, 60))
+    values[0, [40, 47]] = 2000
+    table = build_table({"spiking": values[0], "steady": values[1]})
+    origins = DAYS[[35, 42, 50]]
+    together = model.predict(table, every="3d", origin=origins, mllm=False)
+    for origin in origins:
+        alone = model.predict(table[table["time"] < origin], every="3d", origin=origin, mllm=False)
+        selected = together[together["origin"] == origin].reset_index(drop=True)
+        pd.testing.assert_frame_equal(selected, alone, rtol=1e-4)
+
+
 def test_falling_series_crosses_zero_in_any_unit():
     values = np.linspace(20, 0.4, 60) + np.random.default_rng(5).normal(0, 0.1, 60)
     probabilities = [
