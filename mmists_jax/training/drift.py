@@ -25,6 +25,9 @@ MIN_EVIDENCE = 5
 def find_change_time(pipeline: Pipeline, samples: WindowSet) -> float | None:
     """Returns the origin from which `pipeline` forecasts far worse than before, if any."""
     samples = samples[samples.count_rows("queries") > 0]
+    # A horizon that the split's end cuts short has other error ratios than a whole one.
+    end_time = samples.target_rows.time[samples.windows["queries"][:, 1] - 1].max(initial=-np.inf)
+    samples = samples[samples.windows["origin"] + pipeline.task.horizon <= end_time]
     if len(samples) < 2 * MIN_WINDOW_COUNT:
         return None
     ages = np.unique(np.geomspace(1, len(samples), MAX_TESTED_WINDOW_COUNT).round().astype(int))
