@@ -45,7 +45,7 @@ def map_forecasts(function: Callable[[Forecasts], Any], forecasts: Forecasts) ->
 
 
 def merge_forecasts(samples: WindowSet, parts: Sequence[tuple[SampleMask, Forecasts]]) -> Forecasts:
-    """Returns the forecasts of `samples` in query order, from those of masks that partition them."""
+    """Returns the forecasts of `samples` in query order, given those of each disjoint mask."""
     if len(parts) == 1:
         return parts[0][1]
     queries = samples.gather_queries()
