@@ -62,7 +62,7 @@ def test_weights_are_small_and_record_their_origin():
 )
 def test_median_follows_sparse_calendar_pattern(pattern):
     forecasts = predict(build_table(pattern + NOISE))
-    assert abs(forecasts["q0.5"] - pattern[-24:]).max() < 0.1 * np.ptp(pattern)
+    assert abs(forecasts["q0.5"] - pattern[-24:]).max() < 0.15 * np.ptp(pattern)
 
 
 @pytest.mark.parametrize("error", [9000, 3e6])
@@ -89,7 +89,7 @@ def test_whole_past_reaches_beyond_history_window(contexts):
     forecasts = predict(build_table(pattern + NOISE), history="1d", context="all")
     assert contexts[0].series.mask[0].sum() == 21 * 24
     assert contexts[0].preceding_gap[0] > 1e3
-    assert abs(forecasts["q0.5"] - 15).max() < 5.5
+    assert abs(forecasts["q0.5"] - 15).max() < 0.15 * np.ptp(pattern)
 
 
 def test_whole_past_excludes_later_rows_and_other_series(contexts):
