@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 import zlib
 
 import numpy as np
@@ -14,7 +15,7 @@ from mmists_jax.data.levels import KNOT_LOGITS
 from mmists_jax.data.table import Notes
 from mmists_jax.inference.notes import correction as correction_module
 from mmists_jax.inference.notes import correction_fit
-from mmists_jax.inference.notes.correction import NoteCorrection
+from mmists_jax.inference.notes.correction import NoteCorrection, NoteShift
 from mmists_jax.inference.notes.correction_fit import fit_note_correction
 from mmists_jax.preprocessing.dataset_builder import load_dataset
 
@@ -60,8 +61,12 @@ def fit_correction(dataset, shuffle_seed=None):
     return fit_note_correction(*splits, forecast_zero, dataset.task, read_vectors, shuffle_seed)
 
 
+def build_shift(correction, dataset, read=read_vectors):
+    return NoteShift(correction, dataset.task, types.SimpleNamespace(read_vectors=read))
+
+
 def apply_correction(correction, dataset, samples, read=read_vectors):
-    return correction.correct_forecasts(forecast_zero(samples), samples, dataset.task, read)
+    return build_shift(correction, dataset, read).apply(forecast_zero(samples), samples)
 
 
 def compute_relative_mse(correction, dataset):
@@ -155,7 +160,7 @@ def test_point_mass_stays_while_other_knots_move():
     samples = dataset["test"]
     forecasts = forecast_zero(samples)
     forecasts = dataclasses.replace(forecasts, knots=forecasts.knots.clip(min=0))
-    after = correction.correct_forecasts(forecasts, samples, dataset.task, read_vectors)
+    after = build_shift(correction, dataset).apply(forecasts, samples)
     is_raised = after.point > 1
     assert is_raised.any() and (after.knots[is_raised, :7] == 0).all()
     assert (after.knots[is_raised, 9] > forecasts.knots[is_raised, 9] + 0.5).all()
