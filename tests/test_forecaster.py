@@ -292,7 +292,7 @@ def test_evaluate_warns_when_baseline_wins(fitted, three_id_table, caplog):
         split="all",
         mllm=False,
     )
-    assert "worse than the naive" in caplog.text
+    assert "The model is worse than the" in caplog.text
 
 
 def test_write_table_escapes_formulas(tmp_path):

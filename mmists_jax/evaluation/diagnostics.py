@@ -23,7 +23,7 @@ def list_score_warnings(result: dict[str, Any], split: str) -> list[str]:
     name, naive = min(result["baselines"].items(), key=lambda item: item[1]["mse"])
     if result["mse"] > naive["mse"]:
         found.append(
-            f"The model is worse than the naive {name.replace('_', '-')} forecast on the {split} "
+            f"The model is worse than the {name.replace('_', '-')} baseline on the {split} "
             f"data (MSE {result['mse']:.4g} against {naive['mse']:.4g})."
         )
     if result.get("largest_errors_fraction", 0) > 0.5:
