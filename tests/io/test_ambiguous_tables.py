@@ -219,11 +219,6 @@ def test_unknown_encoding_is_rejected(read_bytes):
         read_bytes(b"time,x\n1,2\n", encoding="ansii")
 
 
-def test_missing_time_column_error_lists_header_below_padded_title(read_bytes):
-    with pytest.raises(InputError, match="its columns are 'Day', 'Mass', 'Pulse'"):
-        read_bytes(b"Diary;;\nDay;Mass;Pulse\n1;70;61\n2;71;64\n")
-
-
 def test_delimiter_ignores_title_and_comma_in_name(read_bytes):
     title = "".join(f"# key {index}, value, unit\n" for index in range(30))
     table = read_bytes(f"{title}time;Bilirubin, total\n1;2,5\n2;3,5\n".encode())

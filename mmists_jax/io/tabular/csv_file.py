@@ -105,16 +105,14 @@ def _find_header(content: bytes, time_column: str) -> tuple[int, int, str, list[
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8", "ignore", newline="")
     lines = list(itertools.islice(text, TITLE_LINES))
     delimiter = _detect_delimiter(lines, time_column)
-    best_rank = False, 0, False
+    best_rank = False, 0
     best = 0, 0, delimiter, list[str]()
     start = 0
     time_name = fold_name(time_column)
     for index, line in enumerate(lines):
         cells = _split_line(line, delimiter)
         named = time_name in map(fold_name, cells)
-        filled_count = sum(map(bool, cells))
-        # A spreadsheet pads a title of one cell to the header's width.
-        rank = named, filled_count if named else len(cells), filled_count > 1
+        rank = named, sum(map(bool, cells)) if named else len(cells)
         if rank > best_rank:
             best_rank = rank
             best = index, start, delimiter, cells
