@@ -40,13 +40,18 @@ class Postprocessor(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """All that turns samples into final forecasts. Threads may share one."""
+    """All that turns samples into final forecasts. Threads may share one.
+
+    Attributes:
+        persistence_shift: The calibration of the dependence between times, for `joint.py`.
+    """
 
     task: Task
     outlier_filter: OutlierFilter
     prior: FittedPrior | None
     model: ForecastModel
     postprocessors: tuple[Postprocessor, ...]
+    persistence_shift: float = 0.0
 
     def compute_forecasts(self, samples: WindowSet) -> Forecasts:
         """Returns the forecast of each query. Large results are file-backed."""
