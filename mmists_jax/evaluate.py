@@ -20,6 +20,11 @@ def main() -> None:
     )
     parser.add_thresholds("scores the probability of exceeding the value")
     parser.add_argument(
+        "--aggregate",
+        metavar="STATISTIC",
+        help="also score each window's sum, mean, max or min, to which --threshold then applies",
+    )
+    parser.add_argument(
         "--importance", action="store_true", help="the rise in loss without each input"
     )
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
@@ -36,6 +41,7 @@ def main() -> None:
         split=arguments.split,
         mllm=not arguments.no_mllm,
         thresholds=arguments.thresholds,
+        aggregate=arguments.aggregate,
         importance=arguments.importance,
         forecasts=arguments.forecasts,
         save_forecasts=arguments.save_forecasts,

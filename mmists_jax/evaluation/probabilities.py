@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from mmists_jax.data.forecast_chunks import map_forecasts
 from mmists_jax.data.forecasts import Forecasts, spread_thresholds
@@ -33,21 +33,36 @@ def score_thresholds(
     variable, record, probability, is_above = map_forecasts(select_events, forecasts)
     for name in thresholds:
         if (rows := variable == variables.index(name)).any():
-            scores[name] = {
-                "threshold": thresholds[name],
-                "id_count": len(np.unique(record[rows])),
-                "exceeding_id_count": len(np.unique(record[rows & is_above])),
-                **_score_events(probability[rows], is_above[rows]),
-            }
+            events = probability[rows], is_above[rows], record[rows]
+            scores[name] = score_events(thresholds[name], *events)
     return scores
 
 
-def _score_events(
+def score_probabilities(
     probability: Float[np.ndarray, " events"], is_above: Bool[np.ndarray, " events"]
 ) -> dict[str, Any]:
+    """Returns the Brier score and the AUROC, which is None if all the outcomes are equal."""
+    above = probability[is_above]
+    below = np.sort(probability[~is_above])
+    # A tie counts as half of a correctly ordered pair.
+    doubled_count = sum(np.searchsorted(below, above, side).sum() for side in ("left", "right"))
+    pair_count = len(above) * len(below)
+    return {
+        "brier": float(np.mean((probability - is_above) ** 2)),
+        "auroc": float(doubled_count / (2 * pair_count)) if pair_count else None,
+    }
+
+
+def score_events(
+    threshold: float,
+    probability: Float[np.ndarray, " events"],
+    is_above: Bool[np.ndarray, " events"],
+    record: Int[np.ndarray, " events"],
+) -> dict[str, Any]:
+    """Returns one variable's entry of "thresholds"."""
+    scores = score_probabilities(probability, is_above)
     # The scored targets' own rate is the best constant forecast, and so the hardest to beat.
     base_rate = float(is_above.mean())
-    brier = float(np.mean((probability - is_above) ** 2))
     base_rate_brier = base_rate * (1 - base_rate)
     bins = np.digitize(probability, BIN_EDGES[1:-1])
     reliability = [
@@ -61,10 +76,13 @@ def _score_events(
         for index in np.unique(bins)
     ]
     return {
+        "threshold": threshold,
+        "id_count": len(np.unique(record)),
+        "exceeding_id_count": len(np.unique(record[is_above])),
         "targets": len(is_above),
         "base_rate": base_rate,
-        "brier": brier,
+        **scores,
         "base_rate_brier": base_rate_brier,
-        "brier_ratio": brier / base_rate_brier if base_rate_brier else None,
+        "brier_ratio": scores["brier"] / base_rate_brier if base_rate_brier else None,
         "reliability": reliability,
     }

@@ -1,5 +1,6 @@
 """The result of `evaluate`, with its optional parts."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from mmists_jax.io.tabular.forecast_reader import read_forecasts
 from mmists_jax.io.tabular.outputs import OutputColumns
 from mmists_jax.io.tabular.writer import write_table
 from mmists_jax.io.window_export import build_query_table, build_time_columns
+from mmists_jax.runs.aggregate_scoring import evaluate_aggregate
 from mmists_jax.runs.held_out import ScoredData
 from mmists_jax.runtime.paths import StrPath, parse_path
 
@@ -63,10 +65,20 @@ def evaluate_run(
     other_forecasts: Source | None,
     parsing_options: Mapping[str, Any],
     output_path: StrPath | None,
+    aggregate: str | None = None,
 ) -> dict[str, Any]:
-    """`parsing_options` apply to `other_forecasts`. `output_path` gets the run's own."""
+    """`parsing_options` apply to `other_forecasts`. `output_path` gets the run's own.
+
+    With `aggregate`, the thresholds apply to that statistic, and not to single targets.
+    """
     outputs.check_variables(scored.run.task.targets)
-    scored, forecasts = forecast_scored_data(scored)
+    aggregate_scores = {}
+    if aggregate is None:
+        scored, forecasts = forecast_scored_data(scored)
+    else:
+        scored, forecasts, scores = evaluate_aggregate(scored, aggregate, outputs.thresholds)
+        aggregate_scores = {"aggregate": scores}
+        outputs = dataclasses.replace(outputs, thresholds={})
     other_columns = None
     if other_forecasts is not None:
         config = load_config(settings=to_data_settings(parsing_options)).data
@@ -79,7 +91,9 @@ def evaluate_run(
         times = build_time_columns(scored.samples, scored.dataset.task)
         table = table.assign(value=forecasts.queries.value, **numbers, **times)
         write_table(table, parse_path(output_path))
-    result = score_forecasts(scored, forecasts, outputs.thresholds, other_columns)
+    result = (
+        score_forecasts(scored, forecasts, outputs.thresholds, other_columns) | aggregate_scores
+    )
     if with_importance:
         result["importance"] = compute_selection_importance(scored).to_dict("records")
     return result
