@@ -33,6 +33,8 @@ from mmists_jax.models.priors.statistics_sources import PastStatistics
 SERIES_BRANCH = "series"
 FUSED_BRANCH = "mllm"
 POSTPROCESSING_PREFIXES = ("blend.", "calibration.")
+# The key of the dependence calibration, which serves both branches. Older runs lack it.
+PERSISTENCE_SHIFT = "persistence_shift"
 
 
 def build_zero_shot_pipeline(
@@ -79,7 +81,9 @@ class PipelineBuilder:
             steps.append(RareChanges())
         if self.clipping:
             steps.append(self.clipping)
-        return self._assemble(NetworkModel(self.network, weights, readers.tokens), steps)
+        pipeline = self._assemble(NetworkModel(self.network, weights, readers.tokens), steps)
+        shift = float(postprocessing.get(PERSISTENCE_SHIFT, 0))
+        return dataclasses.replace(pipeline, persistence_shift=shift)
 
     def build_uncorrected_pipeline(
         self, weights: Ensemble, postprocessing: Mapping[str, np.ndarray]

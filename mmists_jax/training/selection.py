@@ -16,7 +16,13 @@ from mmists_jax.embeddings.store import TokenStore
 from mmists_jax.evaluation import metrics
 from mmists_jax.evaluation.baselines import BaselineParameters, score_baselines
 from mmists_jax.evaluation.diagnostics import list_score_warnings
-from mmists_jax.inference.assembly import FUSED_BRANCH, SERIES_BRANCH, PipelineBuilder
+from mmists_jax.inference.assembly import (
+    FUSED_BRANCH,
+    PERSISTENCE_SHIFT,
+    SERIES_BRANCH,
+    PipelineBuilder,
+)
+from mmists_jax.inference.dependence_calibration import DependenceCalibrator
 from mmists_jax.models.mmists.network import Ensemble, Prepared
 from mmists_jax.training.objective import Objective
 
@@ -81,6 +87,12 @@ class ValidationSelection:
         return clipping.compute_bounds(self.samples) if clipping else None
 
     @functools.cached_property
+    def _dependence_calibrator(self) -> DependenceCalibrator | None:
+        """A run that is trained without a prior runs none, so its dependence is not calibrated."""
+        prior = self._builder.prior
+        return DependenceCalibrator(prior, self._samples, self._builder.task) if prior else None
+
+    @functools.cached_property
     def _batches(self) -> list[Prepared] | None:
         """Every epoch validates on the same batches, so they are kept unless they are too large."""
         batches = []
@@ -118,6 +130,8 @@ class ValidationSelection:
         final = pipeline.postprocess(forecasts, self.samples)
         errors = metrics.compute_error_metrics(final.point, final.queries, self._builder.task)
         self._final_mse = errors["mse"]
+        if calibrator := self._dependence_calibrator:
+            arrays[PERSISTENCE_SHIFT] = np.array(calibrator.fit_shift(final))
         return arrays
 
     def log_result(self, best_epoch: int, epoch_count: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from mmists_jax.config import Config
 from mmists_jax.data.dataset import Dataset
 from mmists_jax.errors import InputError
-from mmists_jax.inference.assembly import POSTPROCESSING_PREFIXES
+from mmists_jax.inference.assembly import PERSISTENCE_SHIFT, POSTPROCESSING_PREFIXES
 from mmists_jax.io.reading import InputTables, read_source
 from mmists_jax.preprocessing.dataset_builder import WarmStartConstraints, build_updated_dataset
 from mmists_jax.runs.metadata import RunMetadata
@@ -87,10 +87,12 @@ def inherit_metadata(
 
 
 def inherit_postprocessing(parent: TrainedRun, variable_count: int) -> dict[str, np.ndarray]:
-    """Returns the parent's blend and calibration. A new variable gets the others' mean."""
+    """Returns the parent's blend and calibrations. A new variable gets the others' mean."""
     inherited = {}
     for name, array in parent.best.items():
         if name.startswith(POSTPROCESSING_PREFIXES):
             padding = [(0, variable_count - len(array))] + [(0, 0)] * (array.ndim - 1)
             inherited[name] = np.pad(array, padding, "mean")
+        elif name == PERSISTENCE_SHIFT:
+            inherited[name] = array
     return inherited
