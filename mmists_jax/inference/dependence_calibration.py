@@ -7,7 +7,7 @@ kernels. It changes no marginal distribution.
 import functools
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from mmists_jax.data.aggregation import STATISTICS, SeriesIndex
 from mmists_jax.data.forecast_chunks import select_forecasts
@@ -24,7 +24,12 @@ from mmists_jax.models.priors.long_context.copula_sampling import Copula
 
 CANDIDATE_SHIFTS = (0.0, -1.0, 1.0, -2.0, 2.0, -4.0)
 CALIBRATED_STATISTICS = (STATISTICS["sum"], STATISTICS["max"])
-# These keep a fit at well under a second.
+NOMINAL_COVERAGE = DEFAULT_LEVELS[-1] - DEFAULT_LEVELS[0]
+# The pinball loss hardly changes with the width of an interval. So each point of coverage error
+# beyond the tolerance counts as a rise of this many percent in it.
+COVERAGE_WEIGHT = 2
+COVERAGE_TOLERANCE = 0.02
+# These keep a fit at about a second.
 MAX_QUERY_COUNT = 10_000
 MAX_SERIES_COUNT = 800
 PATH_COUNT = 105
@@ -57,33 +62,36 @@ class DependenceCalibrator:
 
 
 def find_best_shift(joint: JointForecasts) -> float:
-    """Returns the candidate with the least pinball loss of the sums and maxima of the targets."""
+    """Returns the candidate whose sums and maxima have the best pinball loss and coverage."""
+    scores = [
+        joint.shift_persistence(x).map_blocks(_score_block, PATH_COUNT) for x in CANDIDATE_SHIFTS
+    ]
+    loss, is_covered = np.stack(scores, axis=1)  # by candidate, series and statistic
     variable = joint.marginals.queries.variable[joint.series.first_queries]
-    counts = np.bincount(variable)
-    losses = np.array(
-        [
-            np.bincount(variable, loss)
-            for shift in CANDIDATE_SHIFTS
-            for loss in joint.shift_persistence(shift).map_blocks(_compute_losses, PATH_COUNT)
-        ]
-    ).reshape(len(CANDIDATE_SHIFTS), len(CALIBRATED_STATISTICS), -1)
+    totals = np.stack(
+        [loss[:, variable == index].sum(axis=1) for index in range(variable.max() + 1)], 2
+    )
     # Logarithms weigh every variable's relative loss equally, whatever its units.
-    logs = np.log(losses + 1e-3 * losses.max(axis=0, keepdims=True) + 1e-300)
-    return CANDIDATE_SHIFTS[(logs.sum(axis=1) @ counts).argmin()]
+    logs = np.log(totals + 1e-3 * totals.max(axis=0, keepdims=True) + 1e-300)
+    coverage_error = abs(is_covered.mean(axis=1) - NOMINAL_COVERAGE) - COVERAGE_TOLERANCE
+    cost = logs[:, :, variable].mean(axis=2) + COVERAGE_WEIGHT * coverage_error.clip(min=0)
+    return CANDIDATE_SHIFTS[cost.sum(axis=1).argmin()]
 
 
-def _compute_losses(block: SeriesBlock) -> list[Float[np.ndarray, " series"]]:
+def _score_block(block: SeriesBlock) -> Float[np.ndarray, "2 series statistics"]:
+    """The pinball loss of each statistic, and whether its 80 % interval covers the truth."""
     paths = draw_stratified_paths(block, PATH_COUNT)
     value = block.marginals.queries.value.reshape(block.query.shape)
-    losses = []
+    scores = []
     for statistic in CALIBRATED_STATISTICS:
         quantiles = select_quantiles(np.sort(statistic.reduce_times(paths)), DEFAULT_LEVELS)
         error = statistic.reduce_times(value)[:, None] - quantiles
-        losses.append(compute_pinball_loss(error, DEFAULT_LEVELS))
-    return losses
+        is_covered = (error[:, 0] >= 0) & (error[:, -1] <= 0)
+        scores.append([compute_pinball_loss(error, DEFAULT_LEVELS), is_covered])
+    return np.stack(scores, axis=2)
 
 
-def _choose_samples(samples: WindowSet) -> np.ndarray:
+def _choose_samples(samples: WindowSet) -> Bool[np.ndarray, " samples"]:
     """A mask of random samples within the limits, in each of which some series has two targets."""
     queries = samples.gather_queries()
     query_counts = samples.count_rows("queries")

@@ -5,7 +5,7 @@ A series is one variable of one sample. Different series are independent.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import scipy.special
@@ -75,12 +75,12 @@ class JointForecasts:
                 yield SeriesBlock(series[rows], query, marginals, self.copula.select_queries(query))
 
     def map_blocks(
-        self, function: Callable[[SeriesBlock], Sequence[np.ndarray]], path_count: int
+        self, function: Callable[[SeriesBlock], Iterable[np.ndarray]], path_count: int
     ) -> list[np.ndarray]:
         """Returns `function`'s arrays, which have a row for each series, for all the series."""
         results: list[np.ndarray] = []
         for block in self.iterate_blocks(path_count):
-            arrays = function(block)
+            arrays = list(function(block))
             results = results or [np.empty((len(self.series), *x.shape[1:])) for x in arrays]
             for result, array in zip(results, arrays, strict=True):
                 result[block.series] = array
