@@ -1,5 +1,7 @@
 """The cycles that a series may follow: the calendar's, and its periodogram's peak."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -16,7 +18,30 @@ MAX_PHASE_COHERENCE = 0.97
 def compute_waves(turns: Float[Array, "*shape"]) -> Float[Array, "2 ..."]:
     """Returns the cosine and the sine."""
     turns = turns - jnp.round(turns)
-    return compute_sine(2 * np.pi * jnp.stack([turns + 0.25, turns]))
+    # Broadcasting, unlike stacking, compiles to one vectorised loop.
+    offsets = np.array([0.25, 0], np.float32).reshape(2, *[1] * turns.ndim)
+    return compute_sine(2 * np.pi * (turns[None] + offsets))
+
+
+def compute_periodogram(
+    time: Float[Array, " length"], signal: Float[Array, " length"], frequency_count: int
+) -> Float[Array, " frequencies"]:
+    """Returns the power at the first `frequency_count` of the searched frequencies.
+
+    Each is a coarse plus a fine frequency, so by the angle addition formulas the Fourier sums are
+    one matrix product, of about the square root as many sines.
+    """
+    size = math.ceil(math.sqrt(frequency_count))
+    fine = FREQUENCY_STEP * np.arange(size, dtype=np.float32)
+    coarse = MIN_SEARCHED_FREQUENCY + size * fine
+    coarse_waves = compute_waves(coarse[:, None] * time[None]) * signal[None, None]
+    by_cosine, by_sine = (
+        jnp.matmul(coarse_waves, wave, precision="highest")
+        for wave in compute_waves(time[:, None] * fine[None])
+    )
+    real = by_cosine[0] - by_sine[1]
+    imaginary = by_sine[0] + by_cosine[1]
+    return (real**2 + imaginary**2).ravel()[:frequency_count]
 
 
 def find_cycles(
@@ -45,7 +70,7 @@ def find_cycles(
     searched = jnp.asarray(grid)
     # The weighting offsets the low-frequency power of a random walk. Frequencies past half the
     # observation count would be aliases.
-    power = compute_power(searched, residual) * searched**0.7
+    power = compute_periodogram(time, weight * residual, len(grid)) * searched**0.7
     peak = jnp.argmax((power * (2 * searched < (weight > 0).sum()))[1:-1]) + 1
     below, at, above = jnp.sqrt(power[peak + np.array([-1, 0, 1])])
     offset = (0.5 * (above - below) / jnp.maximum(2 * at - above - below, 1e-9)).clip(-1, 1)

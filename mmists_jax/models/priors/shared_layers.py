@@ -19,6 +19,7 @@ OBSERVATION_WIDTH = 16
 # Rotary frequencies: these multiples of the day, the week, the year and the detected cycle.
 HARMONICS = np.array([1, 2, 3, 1, 2, 1, 2, 1, 2], np.float32)
 HARMONIC_CYCLES = np.array([0, 0, 0, 1, 1, 2, 2, 3, 3])
+SWAP_HALVES = np.roll(np.eye(HEAD_WIDTH, dtype=np.float32), HEAD_WIDTH // 2, axis=0)
 
 
 class Memory(NamedTuple):
@@ -33,9 +34,11 @@ def rotate_heads(
     x: Float[Array, "length width"], waves: Float[Array, "2 length angles"]
 ) -> Float[Array, "length heads head_width"]:
     """Splits `x` into heads, and applies the rotary position encoding to each."""
-    first, second = jnp.split(x.reshape(len(x), -1, HEAD_WIDTH), 2, axis=2)
+    heads = x.reshape(len(x), -1, HEAD_WIDTH)
     cosine, sine = waves[:, :, None]
-    return jnp.concatenate([first * cosine - second * sine, first * sine + second * cosine], axis=2)
+    # XLA vectorises this product on a CPU, but not a concatenation or reversal of the halves.
+    swapped = jnp.matmul(heads, SWAP_HALVES, precision="highest")
+    return heads * cosine + swapped * sine
 
 
 class PatchLayer(nnx.Module):
@@ -74,9 +77,12 @@ def compute_rotary_waves(
     time_frequency: Float[Array, " 7"],
     cycle_frequency: Float[Array, " 4"],
 ) -> Float[Array, "2 points angles"]:
-    """Returns the rotary cosines and sines, at each `lead` after the newest observation."""
+    """Returns the rotary cosines and sines, at each `lead` after the newest observation.
+
+    The first half of the angles is the negated second half, as the two rows of a rotation need.
+    """
     frequency = jnp.append(time_frequency, HARMONICS * cycle_frequency[HARMONIC_CYCLES])
-    return compute_waves(lead[:, None] * frequency[None])
+    return compute_waves(lead[:, None] * jnp.append(-frequency, frequency)[None])
 
 
 def select_cycle_phases(waves: Float[Array, "2 points angles"]) -> Float[Array, "points 8"]:
