@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from mmists_jax.data.levels import KNOT_LOGITS, MEDIAN_KNOT
-from mmists_jax.models.layers import MLP, LayerFactory, normalise_rms
+from mmists_jax.data.levels import HIGH_KNOT, KNOT_LOGITS, LOW_KNOT, MEDIAN_KNOT
+from mmists_jax.models.layers import MLP, LayerFactory, compute_asinh, normalise_rms
 from mmists_jax.models.priors import shared_layers as layers
 from mmists_jax.models.priors.long_context import context_features as inputs
 from mmists_jax.models.priors.long_context.context import Context, ContextOutput
@@ -34,8 +34,12 @@ INTERVAL_FREQUENCIES = np.array([0, 1 / 40, 1 / 6], np.float32)
 SPAN_FREQUENCIES = np.array([0.1, 0.4, 1.5, 6], np.float32)
 # The last columns of an observation's state are not learned: the two fits, and the value.
 RAW_COLUMN_COUNT = 3
-# Before training, a pattern gets half the weight at this distance from the network's median.
+# The level's distance from the scored anchors is at most this, times a power of their least error.
+MAX_DEPARTURE = 5
+DEPARTURE_EXPONENT = 3
+# Before training, a pattern gets half the weight at this distance from these of the network's knots.
 PATTERN_DEVIATION_COUNT = 4
+COMPARED_KNOTS = np.array([LOW_KNOT, MEDIAN_KNOT, HIGH_KNOT])
 
 
 class DecayingAttention(nnx.Module):
@@ -84,9 +88,11 @@ class QuantileHead(nnx.Module):
         anchors = jnp.hstack([features.base.anchors, attended, scored.values])
 
         # An anchor that has been accurate starts with a large weight, and narrows the spread.
-        penalty = 1.5 + 1.5 * jnp.exp(log_trust.clip(-3, 1.5)) * scored.log_errors[None]
+        trust = jnp.exp(log_trust.clip(-3, 1.5))
+        log_error = scored.log_errors.min().clip(max=0)
+        penalty = 1.5 + 1.5 * trust * scored.log_errors[None]
         logits -= jnp.pad(penalty, [(0, 0), (anchors.shape[1] - penalty.shape[1], 0)])
-        log_spread += (0.3 + error_gain) * scored.log_errors.min().clip(max=0)
+        log_spread += (0.3 + error_gain) * log_error
         level = layers.mix_anchors(logits, anchors)
         # Signed gains express sums such as "the last value, plus yesterday's change since then".
         level += 0.1 * (gains * (anchors - level).clip(-3, 3)).sum(axis=1, keepdims=True)
@@ -96,6 +102,12 @@ class QuantileHead(nnx.Module):
         # The regression's anchors include the effects already.
         effect_weight = 0.2 * jax.nn.softmax(2 * logits)[:, :-REGRESSION_ANCHOR_COUNT].sum(axis=1)
         level += (effect_weight[:, None] * effect_gains * effects).sum(axis=1, keepdims=True)
+        # If a scored anchor has been nearly exact, even small weights on the others spoil it. Its
+        # error says nothing about older observations, so inside queries are exempt.
+        reference = layers.mix_anchors(logits[:, -inputs.SCORED_ANCHOR_COUNT :], scored.values)
+        is_future = features.base.query_time[:, None] >= 0
+        limit = MAX_DEPARTURE * jnp.exp((DEPARTURE_EXPONENT * trust * log_error).clip(min=-8))
+        level = jnp.where(is_future, reference + (level - reference).clip(-limit, limit), level)
         # Far from the center, asinh compresses noise of a constant size.
         distance = jax.lax.stop_gradient(level).clip(-8, 8)
         log_spread -= compression * jnp.log(jnp.cosh(distance))
@@ -109,17 +121,18 @@ def _apply_pattern(
     log_sensitivity: Float[Array, "queries 1"],
     log_spread: Float[Array, "queries 1"],
 ) -> Float[Array, "queries knots"]:
-    """Moves the knots to the pattern's where their median lies many deviations from its mean.
+    """Moves the knots to the pattern's where they lie many of its deviations from its mean.
 
     A spike or a day off affects few observations, so it hardly shows in an anchor's mean error.
     """
     mean, deviation, log_variance = (field[:, None] for field in pattern)
-    median = jax.lax.stop_gradient(knots[:, MEDIAN_KNOT, None]).clip(-15, 15)
-    distance = jnp.sinh(median) - jnp.sinh(mean)
-    log_ratio = jnp.log((distance / PATTERN_DEVIATION_COUNT) ** 2 + 1e-12) - log_variance
+    compared = jax.lax.stop_gradient(knots[:, COMPARED_KNOTS]).clip(-15, 15)
+    mean_square = ((jnp.sinh(compared) - jnp.sinh(mean)) ** 2).mean(axis=1, keepdims=True)
+    log_ratio = jnp.log(mean_square / PATTERN_DEVIATION_COUNT**2 + 1e-12) - log_variance
     weight = jax.nn.sigmoid(3 * (log_ratio + log_sensitivity))
     spread = 0.6 * deviation * jnp.exp(log_spread.clip(-4, 4))
-    return (1 - weight) * knots + weight * (mean + spread * KNOT_LOGITS[None].astype(np.float32))
+    pattern_knots = compute_asinh(jnp.sinh(mean) + spread * KNOT_LOGITS[None].astype(np.float32))
+    return (1 - weight) * knots + weight * pattern_knots
 
 
 class LongContextNetwork(nnx.Module):

@@ -17,11 +17,7 @@ from mmists_jax.models.priors.long_context.context import (
     ContextOutput,
     select_ranks,
 )
-from mmists_jax.models.priors.long_context.context_rows import (
-    ContextRows,
-    select_past_rows,
-    select_window_rows,
-)
+from mmists_jax.models.priors.long_context.context_rows import ContextRows, select_context_rows
 from mmists_jax.models.priors.long_context.covariates import compute_covariates
 from mmists_jax.models.priors.packing import BatchLayout, BatchShape, PackedBatch
 from mmists_jax.models.priors.series import PriorOutput, Series
@@ -45,8 +41,7 @@ class LongContextPrior:
 
     def forecast(self, series: SeriesSet) -> PriorEstimates:
         """Returns the estimates of `series.queries`, in their order."""
-        select_rows = select_past_rows if series.task.reads_whole_past else select_window_rows
-        rows = select_rows(series)
+        rows = select_context_rows(series)
         layouts = packing.iterate_layouts(SHAPES, rows.stop - rows.start, series.query_series)
         batches = (pack_contexts(series, rows, layout) for layout in layouts)
         return packing.run_batches(

@@ -7,10 +7,13 @@ from jaxtyping import Float, Int
 
 from mmists_jax.models.priors.base import SeriesSet
 from mmists_jax.models.priors.long_context.context import MAX_CONTEXT_LENGTH
+from mmists_jax.models.priors.packing import compute_calendar_frequency
 
-# A whole past has the newest `MAX_CONTEXT_LENGTH` observations, or if they are more, those within
-# this many horizons, up to about the largest count of pretraining.
-CONTEXT_HORIZON_COUNT = 64
+# A subsample blurs seasonal means, so a context is longer than `MAX_CONTEXT_LENGTH` only to cover
+# this many horizons, or this many periods of a calendar cycle.
+CONTEXT_HORIZON_COUNT = 8
+CONTEXT_PERIOD_COUNT = 3
+# About the largest count of pretraining.
 MAX_ROW_COUNT = 6 * MAX_CONTEXT_LENGTH
 
 
@@ -26,6 +29,24 @@ class ContextRows(NamedTuple):
     complete_duration: Float[np.ndarray, " series"]
 
 
+def select_context_rows(series: SeriesSet) -> ContextRows:
+    """Returns the newest of the rows that the task allows, as far back as they help."""
+    task = series.task
+    rows = _select_past_rows(series) if task.reads_whole_past else select_window_rows(series)
+    long = np.flatnonzero(rows.stop - rows.start > MAX_CONTEXT_LENGTH)
+    stop = rows.stop[long]
+    interval = (rows.time[stop - 1] - rows.time[stop - 1 - MAX_CONTEXT_LENGTH]) / MAX_CONTEXT_LENGTH
+    frequency = compute_calendar_frequency(task, interval)
+    cycle_counts = CONTEXT_PERIOD_COUNT / np.where(frequency > 0, frequency, np.inf)
+    cycle_count = (cycle_counts * (cycle_counts <= MAX_ROW_COUNT)).max(axis=1)
+    count = np.maximum(CONTEXT_HORIZON_COUNT * task.horizon / interval, cycle_count)
+    start = rows.start.copy()
+    count = count.round().clip(MAX_CONTEXT_LENGTH, MAX_ROW_COUNT).astype(int)
+    start[long] = np.maximum(start[long], stop - count)
+    complete_duration = np.where(start > rows.start, 0, rows.complete_duration)
+    return rows._replace(start=start, complete_duration=complete_duration)
+
+
 def select_window_rows(series: SeriesSet) -> ContextRows:
     """Returns the rows of the history window. No earlier row has any effect on them."""
     history = series.history
@@ -39,7 +60,7 @@ def select_window_rows(series: SeriesSet) -> ContextRows:
     )
 
 
-def select_past_rows(series: SeriesSet) -> ContextRows:
+def _select_past_rows(series: SeriesSet) -> ContextRows:
     """Returns the rows before each origin, however far before the history window they lie."""
     table = series.samples.table
     rows = table.series_rows
@@ -49,8 +70,4 @@ def select_past_rows(series: SeriesSet) -> ContextRows:
     origin = windows["origin"]
     first = rows.locate_rows(key, -np.inf)
     stop = rows.locate_rows(key, origin, windows["just_after"])
-    start = rows.locate_rows(key, origin - CONTEXT_HORIZON_COUNT * series.task.horizon)
-    start = np.maximum(start.clip(stop - MAX_ROW_COUNT, stop - MAX_CONTEXT_LENGTH), first)
-    return ContextRows(
-        rows.time, rows.value, start, stop, origin, np.where(start == first, np.inf, 0)
-    )
+    return ContextRows(rows.time, rows.value, first, stop, origin, np.full(len(key), np.inf))

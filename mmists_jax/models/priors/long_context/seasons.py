@@ -23,6 +23,8 @@ PERIOD_DECAYS = np.array([0.4, 4], np.float32)
 MEAN_COUNT = CYCLE_COUNT * len(PERIOD_DECAYS)
 SEASONAL_ANCHOR_COUNT = 5 * MEAN_COUNT
 SEASONAL_FEATURE_COUNT = MEAN_COUNT + 2 * CYCLE_COUNT
+# In squared bandwidths. At this difference of phase, an observation has a tenth of the weight.
+MAX_MISMATCH = 1.1544
 # Linear values are limited to this. Far above 0, their logarithm is nearly linear.
 MAX_LINEAR_VALUE = 1e3
 ADDITIVE_HEIGHT = 1e5
@@ -34,8 +36,9 @@ class Pattern(NamedTuple):
     """At each query, the seasonal mean of the cycle that has repeated most exactly."""
 
     mean: Float[Array, " queries"]
+    # These two are in the units of `Features.linear`.
     deviation: Float[Array, " queries"]  # of a value from `mean`, if the pattern holds
-    # In the units of `Features.linear`. It is larger if the pattern is untested, or just failed.
+    # It is larger if the pattern is untested, or just failed.
     log_variance: Float[Array, " queries"]
 
 
@@ -76,7 +79,7 @@ def forecast_seasons(
     point_time = jnp.concatenate([features.time[:TEST_LENGTH], features.query_time])
     weights = _compute_phase_weights(point_time, features, mask, interval)
     columns = jnp.stack([jnp.ones_like(value), value, value**2, features.time, *logs, logs[0] ** 2])
-    sums = jnp.einsum("mpk,ck->cmp", weights, columns, precision="highest")
+    sums = jnp.einsum("mpk,kc->mpc", weights, columns.T, precision="highest").transpose(2, 0, 1)
     is_known = sums[0] > 1e-25
     # Of the value, its square, the time, the two logarithms, and the additive one's square.
     moments = sums[1:] / sums[:1].clip(min=1e-25)
@@ -123,11 +126,10 @@ def _select_pattern(
     error = squares.sum(axis=1, keepdims=True) / test_count.clip(min=1) + MIN_PATTERN_DEVIATION**2
     # One observation at a phase, or a few tests, show no pattern.
     evidence = ((total_weight - 1) / 0.3).clip(0, 1) * ((test_count - 2) / 4).clip(0, 1)
-    # Far from the center, asinh compresses linear differences by the cosh.
-    deviation = compute_asinh(jnp.sqrt(scatter + error) / jnp.cosh(mean))
+    deviation = jnp.sqrt(scatter + error)
     # With no evidence, the variance exceeds any squared distance, even a gross outlier's.
     log_variance = jnp.log(scatter + error + squares[:, :1] / 2) - 2 * jnp.log(evidence + 1e-20)
-    weights = jax.nn.softmax(-2 * log_variance, axis=0)
+    weights = jax.nn.softmax(-4 * log_variance, axis=0)
     return Pattern(*((weights * x).sum(axis=0) for x in (mean, deviation, log_variance)))
 
 
@@ -140,14 +142,17 @@ def _compute_phase_weights(
     """Weights the observations by their agreement with each point's phase, and by their age."""
     lag = point_time[:, None] - features.time[None]
     # A query inside the history may use later periods too.
-    lag = jnp.concatenate([lag[:TEST_LENGTH], abs(lag[TEST_LENGTH:])])
+    lag = jnp.where(np.arange(len(lag))[:, None] < TEST_LENGTH, lag, abs(lag))
     lag = lag[None] * features.frequency[:, None, None]
     bandwidth = (0.2 * interval * features.frequency).clip(5e-4, 0.04)[:, None, None]
-    match = (1 + ((lag - jnp.round(lag)) / bandwidth) ** 2) ** -3
-    match = jnp.where(mask[None, None] & (lag > 0.5), match, 0)
-    age = lag - jnp.where(match > 0.1, lag, jnp.inf).min(axis=2, keepdims=True)
-    age = jnp.where(jnp.isfinite(age), age, lag).clip(0, 12)
-    weights = match[None] * jnp.exp(-age[None] / PERIOD_DECAYS[:, None, None, None])
+    mismatch = ((lag - jnp.round(lag)) * (1 / bandwidth)) ** 2
+    is_usable = mask[None, None] & (lag > 0.5)
+    # Ages count from the nearest period that has an observation at the point's phase.
+    is_match = is_usable & (mismatch < MAX_MISMATCH)
+    nearest = jnp.where(is_match, lag, jnp.inf).min(axis=2, keepdims=True)
+    age = (lag - jnp.where(jnp.isfinite(nearest), nearest, 0)).clip(0, 12)
+    decay = jnp.exp(age[None] * (-1 / PERIOD_DECAYS[:, None, None, None]))
+    weights = jnp.where(is_usable[None], decay, 0) / (1 + mismatch[None]) ** 3
     return weights.reshape(MEAN_COUNT, len(point_time), -1)
 
 
