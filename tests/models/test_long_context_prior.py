@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 
 from mmists_jax import Forecaster
-from mmists_jax.models.priors.architectures import LONG_CONTEXT_WEIGHTS
+from mmists_jax.models.priors import cycles
+from mmists_jax.models.priors.architectures import SHIPPED_WEIGHTS
 from mmists_jax.models.priors.long_context.context import select_ranks
 from mmists_jax.models.priors.long_context.context_prior import LongContextPrior
 from mmists_jax.models.priors.long_context.copula import KERNEL_COUNT, compute_correlation
@@ -19,12 +20,7 @@ QUANTILES = ["q0.1", "q0.5", "q0.9"]
 
 
 def predict(table, history="21d", **options):
-    model = Forecaster.load_pretrained(
-        history=history,
-        horizon="1d",
-        settings={"model.prior_weights": LONG_CONTEXT_WEIGHTS},
-        **options,
-    )
+    model = Forecaster.load_pretrained(history=history, horizon="1d", **options)
     return model.predict(table, origin=ORIGIN, every="1h").head(24)
 
 
@@ -47,11 +43,13 @@ def contexts(monkeypatch):
 
 
 def test_weights_are_small_and_record_their_origin():
-    arrays, metadata = read_arrays(LONG_CONTEXT_WEIGHTS)
-    assert LONG_CONTEXT_WEIGHTS.stat().st_size < 5e6
+    arrays, metadata = read_arrays(SHIPPED_WEIGHTS)
+    assert SHIPPED_WEIGHTS.stat().st_size < 5e6
     assert {array.dtype for array in arrays.values()} == {np.dtype(np.float16)}
     assert metadata["architecture"] == "long_context"
     assert int(metadata["series_count"]) > 0
+    assert "mmists_jax.pretrain" in metadata["command"]
+    assert metadata["hardware"]
     assert " /" not in str(metadata)
 
 
@@ -62,7 +60,26 @@ def test_weights_are_small_and_record_their_origin():
 )
 def test_median_follows_sparse_calendar_pattern(pattern):
     forecasts = predict(build_table(pattern + NOISE))
-    assert abs(forecasts["q0.5"] - pattern[-24:]).max() < 0.15 * np.ptp(pattern)
+    assert abs(forecasts["q0.5"] - pattern[-24:]).max() < 0.1 * np.ptp(pattern)
+
+
+def test_clean_season_with_trend_beats_seasonal_naive():
+    values = 40 + np.arange(len(HOURS)) / 100 + 7 * np.sin(HOURS.hour.to_numpy() * np.pi / 12)
+    errors = predict(build_table(values + NOISE / 50))["q0.5"] - values[-24:]
+    assert abs(errors).mean() < abs(values[-24:] - values[-48:-24]).mean()
+
+
+@pytest.mark.parametrize(
+    ("step", "horizon", "expected_count"),
+    [("h", "1d", 512), ("h", "5d", 960), ("D", "7d", 1096), ("20min", "1h", 1512)],
+    ids=["all slots", "eight horizons", "three years", "three weeks"],
+)
+def test_context_covers_horizons_and_calendar_periods(step, horizon, expected_count, contexts):
+    table = pd.DataFrame({"time": pd.date_range("2001-01-01", periods=4000, freq=step)})
+    table["load"] = np.arange(4000.0)
+    Forecaster.load_pretrained(horizon=horizon).predict(table, every=horizon)
+    values = contexts[0].series.value[0]
+    assert values[-1] / values[1] == pytest.approx(expected_count, abs=6)
 
 
 @pytest.mark.parametrize("error", [9000, 3e6])
@@ -89,7 +106,7 @@ def test_whole_past_reaches_beyond_history_window(contexts):
     forecasts = predict(build_table(pattern + NOISE), history="1d", context="all")
     assert contexts[0].series.mask[0].sum() == 21 * 24
     assert contexts[0].preceding_gap[0] > 1e3
-    assert abs(forecasts["q0.5"] - 15).max() < 0.15 * np.ptp(pattern)
+    assert abs(forecasts["q0.5"] - 15).max() < 0.1 * np.ptp(pattern)
 
 
 def test_whole_past_excludes_later_rows_and_other_series(contexts):
@@ -119,7 +136,7 @@ PRICE = 9 + np.random.default_rng(6).integers(4, size=len(HOURS) // 4).repeat(4)
 def test_known_future_variable_explains_target(plan, effect):
     table = build_table(200 + effect + NOISE, plan=plan)
     errors = predict(table, known_future=["plan"])["q0.5"] - (200 + effect[-24:])
-    assert abs(errors).mean() < 0.3 * effect.std()
+    assert abs(errors).mean() < 0.6  # the noise has a standard deviation of 1
 
 
 def test_forecast_depends_on_plans_up_to_its_own_time():
@@ -143,6 +160,14 @@ def test_select_ranks_keeps_newest_half_and_covers_the_rest():
     assert (np.diff(long) > 0).all()
     assert 930 < long[-1] < 1000
     assert len(set(np.diff(long[16:]))) > 5
+
+
+def test_periodogram_matches_fourier_sums():
+    time, signal = np.random.default_rng(1).random((2, 40), np.float32)
+    frequency = cycles.MIN_SEARCHED_FREQUENCY + cycles.FREQUENCY_STEP * np.arange(50)
+    expected = abs(np.exp(2j * np.pi * np.outer(frequency, time)) @ signal) ** 2
+    power = cycles.compute_periodogram(jax.device_put(time), jax.device_put(signal), 50)
+    np.testing.assert_allclose(power, expected, atol=1e-3)
 
 
 def test_invert_matrix_matches_numpy():

@@ -78,9 +78,15 @@ def test_pickle_gives_recorded_forecasts():
     assert_recorded_forecasts(model, "pickled")
 
 
-def test_pretrained_pickle_gives_recorded_forecasts():
+def test_pretrained_pickle_uses_shipped_prior():
     model = pickle.loads(Path("pickled/pretrained.pickle").read_bytes())
-    assert_recorded_forecasts(model, "zero_shot")
+    data = model.config.data
+    expected = Forecaster.load_pretrained(
+        history=data.history, horizon=data.horizon, known_future=data.known_future
+    )
+    pd.testing.assert_frame_equal(
+        *(one.predict(TABLE, **REQUEST) for one in (model, expected))
+    )
 
 
 def test_first_prior_gives_recorded_forecasts():

@@ -13,8 +13,7 @@ from mmists_jax.models.priors.long_context.context_prior import LongContextPrior
 from mmists_jax.models.priors.weights import read_arrays
 from mmists_jax.models.priors.window_prior import WindowPrior
 
-SHIPPED_WEIGHTS = Path(__file__).with_name("weights.safetensors")
-LONG_CONTEXT_WEIGHTS = Path(__file__).with_name("long_context.safetensors")
+SHIPPED_WEIGHTS = Path(__file__).with_name("long_context.safetensors")
 # Each builds a prior from a file's arrays and metadata.
 ARCHITECTURES: dict[str, Callable[[dict[str, np.ndarray], dict[str, str]], Prior]] = {
     "window": WindowPrior,
@@ -25,12 +24,8 @@ UNNAMED_ARCHITECTURE = "window"
 
 
 def get_weights_path(config: Config) -> Path:
-    """Returns the weights file that a new run with these settings starts from.
-
-    Only the long-context prior reads a whole past, and the first is more accurate on a window.
-    """
-    shipped = LONG_CONTEXT_WEIGHTS if config.data.reads_whole_past else SHIPPED_WEIGHTS
-    return Path(config.model.prior_weights or shipped)
+    """Returns the weights file that a new run with these settings starts from."""
+    return Path(config.model.prior_weights or SHIPPED_WEIGHTS)
 
 
 def load_prior(path: Path) -> Prior:

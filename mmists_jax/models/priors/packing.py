@@ -18,6 +18,8 @@ from mmists_jax.runtime.ragged import compute_offsets, expand_ranges
 # Series are padded to a longer shape that is in use, unless that adds more history slots than
 # this, which take as long to compute as another shape takes to compile.
 COMPILATION_SLOT_COUNT = 600_000
+# A CPU is fastest with batches that fit its cache. An accelerator takes this many times the rows.
+ACCELERATOR_ROW_FACTOR = 32
 # Bounds sinh, so that a knot stays finite.
 MAX_KNOT = 15
 
@@ -25,7 +27,7 @@ MAX_KNOT = 15
 class BatchShape(NamedTuple):
     """It does not depend on the table, so compiled programs are shared between tables."""
 
-    row_count: int
+    row_count: int  # on a CPU
     length: int
     query_count: int
 
@@ -63,7 +65,9 @@ def iterate_layouts(
         target = longer.min() if len(longer) else index
         if is_shape.sum() * (shapes[target].length - shape.length) < COMPILATION_SLOT_COUNT:
             shape_index[is_shape] = target
-    for index, (row_count, length, query_count) in enumerate(shapes):
+    row_factor = 1 if jax.default_backend() == "cpu" else ACCELERATOR_ROW_FACTOR
+    for index, (cpu_row_count, length, query_count) in enumerate(shapes):
+        row_count = row_factor * cpu_row_count
         part_counts = -(-np.diff(offsets) // query_count) * (shape_index == index)
         part, series = expand_ranges(np.zeros_like(part_counts), part_counts)
         for start in range(0, len(series), row_count):

@@ -1,4 +1,4 @@
-"""The first prior, which reads up to 192 observations of each series' history window."""
+"""The prior of format-2 runs, which reads up to 192 observations of each history window."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -16,10 +16,10 @@ from mmists_jax.models.priors.weights import Parameters
 from mmists_jax.runtime.programs import StoredProgram
 
 SHAPES = (
-    BatchShape(128, 16, 4),
-    BatchShape(64, 48, 12),
-    BatchShape(32, 96, 24),
-    BatchShape(32, MAX_HISTORY_LENGTH, 24),
+    BatchShape(32, 16, 4),
+    BatchShape(16, 48, 12),
+    BatchShape(8, 96, 24),
+    BatchShape(8, MAX_HISTORY_LENGTH, 24),
 )
 
 

@@ -37,7 +37,7 @@ RAW_COLUMN_COUNT = 3
 # The level's distance from the scored anchors is at most this, times a power of their least error.
 MAX_DEPARTURE = 5
 DEPARTURE_EXPONENT = 3
-# Before training, a pattern gets half the weight at this distance from these of the network's knots.
+# Before training, a pattern gets half the weight at this distance from the compared knots.
 PATTERN_DEVIATION_COUNT = 4
 COMPARED_KNOTS = np.array([LOW_KNOT, MEDIAN_KNOT, HIGH_KNOT])
 

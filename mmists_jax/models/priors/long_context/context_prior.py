@@ -26,7 +26,7 @@ from mmists_jax.models.priors.weights import Parameters
 from mmists_jax.runtime.programs import StoredProgram
 
 # One row of the longest shape holds a day of hourly queries, with both of its ends.
-SHAPES = (BatchShape(128, 32, 6), BatchShape(64, 128, 16), BatchShape(32, MAX_CONTEXT_LENGTH, 25))
+SHAPES = (BatchShape(32, 32, 6), BatchShape(8, 128, 16), BatchShape(4, MAX_CONTEXT_LENGTH, 25))
 
 
 class LongContextPrior:
