@@ -1,1 +1,1 @@
-"""The second prior: a long context, seasons and covariates. Start at `context_prior.py`."""
+"""The shipped prior: a long context, seasons and covariates. Start at `context_prior.py`."""
