@@ -18,7 +18,7 @@ def main() -> None:
     from mmists_jax.io.tabular.writer import write_table
 
     paths = forecaster.sample_paths(path_count=arguments.path_count, seed=arguments.seed, **request)
-    write_table(paths, arguments.out)
+    write_table(paths, arguments.out, "path value")
 
 
 if __name__ == "__main__":

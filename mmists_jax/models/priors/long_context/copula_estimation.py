@@ -1,7 +1,6 @@
 """The long-context prior's copula of any samples' queries, from one pass of its network."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Observations
 from mmists_jax.data.task import Task
 from mmists_jax.models.priors import packing
-from mmists_jax.models.priors.architectures import LONG_CONTEXT_WEIGHTS, load_prior
+from mmists_jax.models.priors.architectures import load_long_context_prior
 from mmists_jax.models.priors.base import Prior, PriorEstimates, SeriesSet
 from mmists_jax.models.priors.fitted_prior import FittedPrior
 from mmists_jax.models.priors.long_context.context import Context
@@ -20,7 +19,7 @@ from mmists_jax.models.priors.long_context.context_prior import (
     LongContextPrior,
     pack_contexts,
 )
-from mmists_jax.models.priors.long_context.context_rows import select_past_rows, select_window_rows
+from mmists_jax.models.priors.long_context.context_rows import select_context_rows
 from mmists_jax.models.priors.long_context.copula import KERNEL_COUNT
 from mmists_jax.models.priors.long_context.copula_sampling import Copula
 from mmists_jax.models.priors.series import PriorOutput
@@ -40,19 +39,12 @@ def estimate_copula(
         recorder = _CopulaRecorder(prior.pretrained)
         attached = FittedPrior(recorder, prior.statistics).attach_forecasts(samples, task)
         return attached, recorder.join_copulas()
-    recorder = _CopulaRecorder(_load_shipped_prior())
+    recorder = _CopulaRecorder(load_long_context_prior())
     if prior:
         FittedPrior(recorder, prior.statistics).attach_forecasts(samples, task)
     else:
         FittedPrior(_OwnStatisticsPrior(recorder), PastStatistics()).attach_forecasts(samples, task)
     return samples, recorder.join_copulas()
-
-
-@functools.cache
-def _load_shipped_prior() -> LongContextPrior:
-    prior = load_prior(LONG_CONTEXT_WEIGHTS)
-    assert isinstance(prior, LongContextPrior)
-    return prior
 
 
 class _CopulaRecorder:
@@ -66,8 +58,7 @@ class _CopulaRecorder:
         self._copulas: list[Copula] = []
 
     def forecast(self, series: SeriesSet) -> PriorEstimates:
-        select_rows = select_past_rows if series.task.reads_whole_past else select_window_rows
-        rows = select_rows(series)
+        rows = select_context_rows(series)
         layouts = list(packing.iterate_layouts(SHAPES, rows.stop - rows.start, series.query_series))
         outputs = []
 
