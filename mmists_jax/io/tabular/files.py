@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 
@@ -58,7 +58,8 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-Source: TypeAlias = StrPath | pd.DataFrame | ArrowStream
+RowDicts: TypeAlias = Sequence[Mapping[Any, Any]]
+Source: TypeAlias = StrPath | pd.DataFrame | ArrowStream | RowDicts
 Sources: TypeAlias = Source | Sequence[Source]  # the observations may be in several parts
 
 
@@ -70,6 +71,11 @@ def is_path(source: object) -> TypeGuard[StrPath]:
 def is_on_disk(source: object) -> TypeGuard[StrPath | Sequence[StrPath]]:
     """Whether `source` is a path or a list of paths."""
     return is_path(source) or (isinstance(source, list | tuple) and all(map(is_path, source)))
+
+
+def is_row_dicts(source: object) -> TypeGuard[RowDicts]:
+    """Whether `source` is a list with a dict for each row, and not a list of tables or times."""
+    return isinstance(source, list | tuple) and bool(source) and isinstance(source[0], Mapping)
 
 
 def read_raw_table(source: Source, config: DataConfig, table_name: str = "the table") -> RawTable:
@@ -85,7 +91,8 @@ def read_batched_table(
     source: Source, config: DataConfig, store: BatchStore, table_name: str = "the table"
 ) -> RawTable:
     """`read_raw_table`, for a table that may not fit in memory. It keeps the unnamed columns."""
-    store = BatchStore(can_spill=False) if isinstance(source, pd.DataFrame) else store
+    if isinstance(source, pd.DataFrame) or is_row_dicts(source):
+        store = BatchStore(can_spill=False)
     batches = _iterate_data_batches(source, config, table_name)
     first, unnamed = next(batches)
     readers: list[tuple[str, list[ColumnReader]]] = [(name, []) for name, _ in unnamed]
@@ -185,6 +192,8 @@ def _read_source(
     """There is at least one batch."""
     if is_path(source):
         return _read_file(parse_path(source), time_column, encoding)
+    if is_row_dicts(source):
+        source = _convert_row_dicts(source, name)
     if isinstance(source, pd.DataFrame):
         frame = _move_index_to_columns(source, time_column)
         return (RawTable(name, part) for part in split_rows(frame, frame.shape[1]))
@@ -193,10 +202,24 @@ def _read_source(
         if reader.schema.pandas_metadata:  # its index can be restored only for all the rows
             return _read_source(_convert_arrow_table(reader.read_all()), time_column, None, name)
         return (RawTable(name, frame) for frame in _convert_arrow_batches(reader, reader.schema))
+    if isinstance(source, list | tuple) and not source:
+        raise InputError(f"{name} is an empty list")
     raise InputError(
-        f"{name} must be a DataFrame or a path, or a table that exports Arrow, not a "
-        f"{type(source).__name__}" + ("; call its collect()" if hasattr(source, "collect") else "")
+        f"{name} must be a DataFrame or a path, a list of dicts, or a table that exports Arrow, "
+        f"not a {type(source).__name__}" + "; call its collect()" * hasattr(source, "collect")
     )
+
+
+def _convert_row_dicts(rows: RowDicts, name: str) -> pd.DataFrame:
+    """A missing key is a blank. Integers with blanks stay integers, as in an Arrow table."""
+    for index, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise InputError(f"{name}, row {index}: {repr(row)[:80]} is not a dict, as row 0 is")
+    columns = {}
+    for key in dict.fromkeys(itertools.chain.from_iterable(rows)):
+        cells = np.fromiter((row.get(key) for row in rows), object, len(rows))
+        columns[key] = pd.array(cells)
+    return pd.DataFrame(columns)
 
 
 def _read_file(path: Path, time_column: str, encoding: str | None) -> Iterator[RawTable]:

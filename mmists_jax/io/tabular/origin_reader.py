@@ -17,7 +17,7 @@ from mmists_jax.data.table import Events, Table
 from mmists_jax.data.task import Task
 from mmists_jax.data.times import check_clock
 from mmists_jax.errors import InputError
-from mmists_jax.io.tabular.files import ArrowStream, Source, read_raw_table
+from mmists_jax.io.tabular.files import ArrowStream, Source, is_row_dicts, read_raw_table
 from mmists_jax.io.tabular.keys import find_key_columns, read_ids, read_labels, read_times
 from mmists_jax.io.tabular.outputs import get_output_name
 from mmists_jax.io.tabular.raw_table import RawTable, is_same_name
@@ -48,6 +48,8 @@ def is_origin_table(origin: object) -> bool:
     """Whether `origin` is a table or its path, and not one or more times."""
     if isinstance(origin, str):
         return bool(TABLE_SUFFIX.search(origin)) or os.path.isfile(origin)
+    if is_row_dicts(origin):
+        return True
     is_column = len(getattr(origin, "shape", ())) == 1  # a Series exports an Arrow stream too
     return isinstance(origin, os.PathLike | pd.DataFrame | ArrowStream) and not is_column
 

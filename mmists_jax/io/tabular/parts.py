@@ -5,9 +5,9 @@ import dataclasses
 import datetime
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ import pandas as pd
 from mmists_jax.config import DataConfig
 from mmists_jax.errors import InputError, format_count, format_names
 from mmists_jax.io.tabular.batches import BatchStore, group_into_batches, join_frames
-from mmists_jax.io.tabular.files import Source, Sources, is_path, read_batched_table
+from mmists_jax.io.tabular.files import Source, Sources, is_path, is_row_dicts, read_batched_table
 from mmists_jax.io.tabular.numbers import convert_decimals
 from mmists_jax.io.tabular.partitions import add_partition_columns, parse_partition_keys
 from mmists_jax.io.tabular.raw_table import TEXT, RawTable, build_raw_table, fold_name
@@ -40,7 +40,10 @@ def read_parts(
     parts = []
     files: dict[object, Path] = {}
     store = BatchStore()
-    for index, source in enumerate(sources if isinstance(sources, list | tuple) else [sources]):
+    is_list_of_tables = isinstance(sources, list | tuple) and not is_row_dicts(sources)
+    for index, source in enumerate(
+        cast(Sequence[Source], sources if is_list_of_tables else [sources])
+    ):
         if not is_path(source):
             name = "the table" if source is sources else f"table {index + 1}"
             parts.append(read_batched_table(source, config, store, name))
