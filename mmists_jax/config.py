@@ -64,6 +64,10 @@ class DataConfig:
     static: Names = ()
     ignore: Names = ()
     as_variable: Names = ()
+    categorical: Names = ()
+    events: Names = ()
+    event_interval: str | None = None
+    events_until: str | None = None  # the table has every event before it, even if it ends sooner
 
     split_by: Literal["id", "time"] | None = None
     group_column: str | None = None
@@ -86,14 +90,18 @@ class DataConfig:
     def get_column(self, role: Literal["id", "time", "variable", "value"]) -> str:
         return getattr(self, f"{role}_column") or role
 
+    def list_declared_variables(self) -> Names:
+        """Returns the names that some option shows to be variables."""
+        return *self.targets, *self.known_future, *self.as_variable, *self.events
+
     def list_paths(self) -> list[str | Names | None]:
         return [self.path, self.notes, self.static_table]
 
     def drop_file_settings(self) -> "DataConfig":
         """For another table: these settings describe one set of files, and would misread others."""
-        return dataclasses.replace(
-            self, notes=None, static_table=None, limit=None, decimal=None, encoding=None
-        )
+        names = "notes", "static_table", "limit", "decimal", "encoding", "events_until"
+        cleared: dict[str, Any] = dict.fromkeys(names)
+        return dataclasses.replace(self, **cleared)
 
     def drop_split_columns(self) -> "DataConfig":
         """For a table that is used whole: the columns that chose splits may be gone."""

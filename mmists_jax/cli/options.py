@@ -21,6 +21,10 @@ _COLUMNS: dict[str, dict[str, Any]] = {
     "static-table": {"metavar": "TABLE", "help": "a row of static values for each id"},
     "id-from-file-name": {"action": "store_true", "help": "each file holds one id's rows"},
     "as-variable": {"nargs": "+", "help": "columns that look like ids or static ones, but vary"},
+    "events-until": {
+        "metavar": "TIME",
+        "help": "the table has every event before this time, or now; default: its last event",
+    },
 }
 _PARSING_OPTIONS: dict[str, dict[str, Any]] = {
     "date-order": {
@@ -66,6 +70,17 @@ _TASK: dict[str, dict[str, Any]] = {
         "help": "inputs that are known in advance, such as doses or prices",
     },
     "static": {"nargs": "+", "help": "columns with one value for each id"},
+    "categorical": {
+        "nargs": "+",
+        "metavar": "VARIABLE",
+        "help": "inputs whose values are categories, such as text, yes/no or codes",
+    },
+    "events": {
+        "nargs": "+",
+        "metavar": "VARIABLE",
+        "help": "variables whose rows are events to sum, such as purchases; count counts the rows",
+    },
+    "event-interval": {"metavar": "LENGTH", "help": "what each sum of events covers, such as 1d"},
     "description": {"metavar": "TEXT", "help": "tells the MLLM what the data are"},
     "notes": {"metavar": "TABLE", "help": "timestamped texts: id, time, text"},
     "limit": {"metavar": "RECORDS", "help": "keep only the first ids"},
@@ -224,7 +239,15 @@ class Parser(argparse.ArgumentParser):
             model.add_argument(
                 "--pretrained", action="store_true", help="forecast zero-shot, with no training"
             )
-            names = "history", "horizon", "time-unit", "targets", "known-future", "static"
+            names: tuple[str, ...] = (
+                "history",
+                "horizon",
+                "time-unit",
+                "targets",
+                "known-future",
+                "static",
+            )
+            names += "categorical", "events", "event-interval"
             self._add_data_options("with --pretrained", {name: _TASK[name] for name in names})
         self.add_argument(
             "--notes", dest="notes_table", metavar="TABLE", help="notes that go with --data"

@@ -37,7 +37,10 @@ def warn_of_missing_inputs(samples: WindowSet, task: Task, is_default_origin: bo
     else:
         is_stale = has_history & _mark_stale_histories(samples, task)
         _warn(samples, is_stale, f"have had no observation for {gap} before the origin")
-    for position, name in enumerate(task.known_future):
+    # A categorical column's indicators share their rows, so one stands for all.
+    columns = {item: name for name, items in samples.table.indicators.items() for item in items}
+    positions = {columns.get(name, name): index for index, name in enumerate(task.known_future)}
+    for name, position in positions.items():
         _warn(
             samples,
             _mark_missing_known_future(samples, task, position),

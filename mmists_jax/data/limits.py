@@ -11,6 +11,7 @@ MAX_VARIABLES = 2_000
 MAX_WINDOWS = 20_000_000
 MAX_WINDOW_ROWS = 2_000_000
 MAX_FORECASTS = 50_000_000
+MAX_EVENT_SUMS = 100_000_000
 
 
 def check_variable_count(variable_count: int) -> None:
@@ -57,6 +58,15 @@ def check_samples(samples: WindowSet) -> None:
         raise InputError(
             f"a window of id {name!r} has {rows.max():,} observations and queries, and the limit "
             f"is {MAX_WINDOW_ROWS:,}, as it must fit in one batch; shorten it or thin the data"
+        )
+
+
+def check_event_sum_count(sum_count: int) -> None:
+    """Raises `InputError` if the events would become more than `MAX_EVENT_SUMS` rows."""
+    if sum_count > MAX_EVENT_SUMS:
+        raise InputError(
+            f"the events give {sum_count:,} sums, and the limit is {MAX_EVENT_SUMS:,}, as each is "
+            "a row; give a longer --event-interval, or check the earliest and the latest time"
         )
 
 

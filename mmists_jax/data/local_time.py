@@ -90,7 +90,11 @@ class Calendar:
         date = day.astype("datetime64[D]")
         if duration.month_count:
             months = np.asarray(count * duration.month_count).astype("timedelta64[M]")
-            date = _build_date(date.astype("datetime64[M]") + months, self._find_monthly_days(date))
+            monthly_day = self._find_monthly_days(date)
+            if self.table.events:  # a sum at a month's last second is followed by whole months
+                ends_month = _split_dates(date)[1] & (time_of_day >= DAY - 1)
+                monthly_day = np.where(ends_month, LATE_DAYS[-1], monthly_day)
+            date = _build_date(date.astype("datetime64[M]") + months, monthly_day)
         day = date.astype(np.int64) + count * duration.day_count
         return np.where(count == 0, time, from_local(day * DAY + time_of_day, *zones))
 

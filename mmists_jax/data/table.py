@@ -12,6 +12,7 @@ import pandas as pd
 import pydantic
 from jaxtyping import Bool, Float, Int, Shaped
 
+from mmists_jax.data.durations import Duration
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.runtime import chunks
 from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask, find_run_starts
@@ -130,6 +131,10 @@ class Table:
     utc_offsets: UtcOffsets | None = None
     units: dict[str, str] = dataclasses.field(default_factory=dict)
     known_future: tuple[str, ...] = ()  # variables whose rows are known before their time
+    # For each categorical column, the variables that are 1 for one category and 0 for the others.
+    indicators: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    events: tuple[str, ...] = ()  # variables whose rows are sums over `event_interval`
+    event_interval: Duration | None = None
     # The rest have one entry for each record.
     statics: dict[str, Shaped[np.ndarray, " records"]] = dataclasses.field(default_factory=dict)
     groups: Sequence[str] | None = None
@@ -169,6 +174,11 @@ class Table:
         if not self.known_future:
             return self.observations
         return self.observations.select_variables(~self.mark_variables(self.known_future))
+
+    @property
+    def indicator_variables(self) -> tuple[str, ...]:
+        """The variables of all categorical columns."""
+        return tuple(itertools.chain(*self.indicators.values()))
 
     @functools.cached_property
     def cache(self) -> dict[Hashable, Any]:
@@ -293,9 +303,13 @@ class Repeats(NamedTuple):
         """The number of rows in each group."""
         return np.diff(self.starts, append=len(self.value))
 
+    def compute_sums(self) -> Float[np.ndarray, " groups"]:
+        """The sum of each group's values."""
+        return np.add.reduceat(self.value, self.starts)
+
     def compute_means(self) -> Float[np.ndarray, " groups"]:
         """The mean value of each group."""
-        return np.add.reduceat(self.value, self.starts) / self.sizes
+        return self.compute_sums() / self.sizes
 
 
 def build_table(

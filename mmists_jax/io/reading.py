@@ -12,6 +12,7 @@ from mmists_jax.data.table import Observations, Table, get_variable_indices
 from mmists_jax.data.task import Task
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.io.datasets.registry import BENCHMARKS, read_benchmark
+from mmists_jax.io.tabular.events import check_event_options
 from mmists_jax.io.tabular.files import Source, Sources, is_path
 from mmists_jax.io.tabular.notes import attach_notes_causally
 from mmists_jax.io.tabular.table_reader import read_for_task, read_table
@@ -115,19 +116,29 @@ def check_source_options(config: DataConfig, table: Sources | None) -> None:
         raise InputError("name a benchmark with --config, or a table with --data")
     if config.horizon is None:
         raise InputError("a table needs --horizon, such as 6h")
+    if config.benchmark and (config.events or config.categorical):
+        raise InputError("--events and --categorical apply to a table, and not to a benchmark")
+    check_event_options(config)
 
 
 def choose_targets(config: DataConfig, table: Table) -> tuple[str, ...]:
-    """The configured targets, or by default every variable that is not known-future."""
-    get_variable_indices(config.known_future, table.variables)
+    """The configured targets, or else the events, or else every numeric, measured variable."""
+    get_variable_indices(table.known_future, table.variables)
+    if both := sorted({*config.targets} & {*config.categorical, *table.indicator_variables}):
+        raise InputError(
+            f"{format_names(both)} is in both --targets and --categorical; categories are inputs, "
+            "so to forecast one's probability, add a column of 0 and 1 for it"
+        )
     if both := sorted({*config.targets} & {*config.known_future}):
         raise InputError(
             f"{format_names(both)} is in both --targets and --known-future; what is known in "
             "advance is an input, and is not forecast"
         )
-    targets = config.targets or tuple(n for n in table.variables if n not in config.known_future)
+    inputs = {*table.known_future, *table.indicator_variables}
+    targets = config.targets or table.events or tuple(n for n in table.variables if n not in inputs)
     if not targets:
-        raise InputError("--known-future names every variable, which leaves none to forecast")
+        options = "--known-future or --categorical" if table.indicators else "--known-future"
+        raise InputError(f"{options} names every variable, which leaves none to forecast")
     return targets
 
 

@@ -80,7 +80,7 @@ def _get_table_fields(config: DataConfig, table: Table, lengths: WindowLengths) 
     return {
         "variables": table.variables,
         "targets": choose_targets(config, table),
-        "known_future": config.known_future,
+        "known_future": table.known_future,
         "units": table.units,
         "has_ids": table.ids != ("",),
         "note_convention": table.note_convention,

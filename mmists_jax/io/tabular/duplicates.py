@@ -33,6 +33,7 @@ class DuplicateMerger:
     config: DataConfig
     raw_table_rows: slice | Int[np.ndarray, " cells"]  # of each cell that becomes an observation
     variables: pd.Categorical
+    indicators: tuple[str, ...]  # the variables of categories
     tolerated_count: int  # conflicts that are averaged however short the table is
 
     def __post_init__(self) -> None:
@@ -41,18 +42,30 @@ class DuplicateMerger:
         self._examples: list[pd.DataFrame] = []
 
     def __call__(self, repeats: Repeats) -> Float[np.ndarray, " groups"]:
-        """Returns one value for each group, by the rule in `config.duplicates`."""
-        sizes = repeats.sizes
-        groups = np.flatnonzero(sizes > 1)
+        """Returns one value for each group: the sum of events, or else by `config.duplicates`."""
+        groups = np.flatnonzero(repeats.sizes > 1)
         if not len(groups):
             return repeats.value
+        variable = self.variables.codes[repeats.source_row[repeats.starts[groups]]]
+        names = self.variables.categories
+        is_event = names.isin(self.config.events)[variable]
+        merged = self._merge_groups(repeats, groups[~is_event])
+        merged[groups[is_event]] = repeats.compute_sums()[groups[is_event]]
+        if self.config.duplicates == "sum":  # a category holds once, however many rows repeat it
+            averaged = groups[names.isin(self.indicators)[variable]]
+            merged[averaged] = repeats.compute_means()[averaged]
+        return merged
+
+    def _merge_groups(
+        self, repeats: Repeats, groups: Int[np.ndarray, " repeated"]
+    ) -> Float[np.ndarray, " groups"]:
         self._group_count += len(groups)
         if self.config.duplicates is None:
             return self._merge_by_default(repeats, groups)
         if self.config.duplicates == "last":
-            return repeats.value[repeats.starts + sizes - 1]
+            return repeats.value[repeats.starts + repeats.sizes - 1]
         if self.config.duplicates == "sum":
-            return np.add.reduceat(repeats.value, repeats.starts)
+            return repeats.compute_sums()
         return repeats.compute_means()
 
     def report_duplicates(self) -> None:

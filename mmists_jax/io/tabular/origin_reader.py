@@ -1,6 +1,7 @@
 """The origins of a forecast request: the default, times for all ids, or a table of them."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -15,15 +16,17 @@ from mmists_jax.data.local_time import CausalCalendar
 from mmists_jax.data.origins import decode_origins
 from mmists_jax.data.table import Events, Table
 from mmists_jax.data.task import Task
-from mmists_jax.data.times import check_clock
+from mmists_jax.data.times import check_clock, format_time
 from mmists_jax.errors import InputError
 from mmists_jax.io.tabular.files import ArrowStream, Source, is_row_dicts, read_raw_table
 from mmists_jax.io.tabular.keys import find_key_columns, read_ids, read_labels, read_times
 from mmists_jax.io.tabular.outputs import get_output_name
 from mmists_jax.io.tabular.raw_table import RawTable, is_same_name
-from mmists_jax.io.tabular.time_parser import parse_instant
+from mmists_jax.io.tabular.time_parser import is_now, parse_instant
 from mmists_jax.runtime.paths import TABLE_SUFFIX
 from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask, find_run_starts
+
+log = logging.getLogger("mmists")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +68,8 @@ def read_origins(
         table, record, written = _read_origin_table(origin, table, config)
     else:
         times = _parse_origin_times(origin, task, config)
+        if is_now(origin):
+            _warn_of_future_rows(table, times[0])
         limits.check_forecasts(len(table.ids) * len(times))
         record = np.arange(len(table.ids)).repeat(len(times))
         written = np.tile(times, len(table.ids))
@@ -112,6 +117,17 @@ def find_last_times(table: Table, task: Task) -> Float[np.ndarray, " records"]:
     known = table.drop_new_variables(len(task.variables))
     last, last_of_any = (part.get_time_range(part.measurements)[1] for part in (known, table))
     return np.where(np.isnan(last), last_of_any, last)
+
+
+def _warn_of_future_rows(table: Table, now: float) -> None:
+    """Times without a zone may be in another zone than this machine's."""
+    last = table.measurements.time.max(initial=-np.inf)
+    if last >= now:
+        log.warning(
+            f"It is now {format_time(now, table.clock)}, so the observations from then until "
+            f"{format_time(last, table.clock)} are not used. If the table's clock differs from "
+            "this machine's, give its times a zone, or give the --origin as a time."
+        )
 
 
 def _read_origin_table(

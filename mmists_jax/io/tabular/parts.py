@@ -140,7 +140,11 @@ def _add_file_id(part: RawTable, file: Path, config: DataConfig, is_training: bo
 
 def _convert_numbers(part: RawTable, config: DataConfig) -> RawTable:
     names = config.get_column("id"), config.get_column("variable"), config.group_column
-    kept = {part.find_column(name) for name in (*names, *config.ignore) if name}
+    kept = {
+        part.find_column(name) for name in (*names, *config.ignore, *config.categorical) if name
+    }
+    if config.categorical:  # a long table's values may be categories
+        kept.add(part.find_column(config.get_column("value")))
     kept |= part.categorical_columns
     numbers = {c: convert_decimals(part, c, config) for c in part.columns if c not in kept}
     return part.assign_columns({c: x.__getitem__ for c, x in numbers.items() if x is not None})

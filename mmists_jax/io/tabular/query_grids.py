@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import math
 import re
 import warnings
 
@@ -11,12 +12,13 @@ from pandas.tseries.frequencies import to_offset
 
 from mmists_jax.config import serialise_value
 from mmists_jax.data import limits
-from mmists_jax.data.durations import Duration, has_duration_syntax, parse_duration
+from mmists_jax.data.durations import Duration, format_duration, has_duration_syntax, parse_duration
+from mmists_jax.data.event_intervals import IntervalGrid
 from mmists_jax.data.local_time import from_local, to_local, to_seconds, to_timestamps
 from mmists_jax.data.origins import compute_horizon_ends
 from mmists_jax.data.table import Table
 from mmists_jax.data.task import Task
-from mmists_jax.errors import InputError
+from mmists_jax.errors import InputError, format_names
 from mmists_jax.io.tabular.origin_reader import Origins
 from mmists_jax.runtime.ragged import RowFloats, RowIndices, compute_offsets, expand_ranges
 
@@ -27,7 +29,7 @@ def build_grid_times(
     table: Table, task: Task, origins: Origins, every: object, target_count: int
 ) -> tuple[RowIndices, RowFloats]:
     """Returns each grid point's index into `origins`, and its time."""
-    step = _parse_step(every, task)
+    step = parse_step(every, task)
     if isinstance(step, Duration):
         window, time = _step_by_duration(table, task, origins, step, target_count)
         # An origin's own time is on the grid whatever the step, so it does not count.
@@ -46,7 +48,8 @@ def build_grid_times(
     return window, time
 
 
-def _parse_step(every: object, task: Task) -> Duration | pd.offsets.BaseOffset:
+def parse_step(every: object, task: Task) -> Duration | pd.offsets.BaseOffset:
+    """Returns the argument `every` as a duration, or as a pandas offset such as business days."""
     if isinstance(every, str) and re.search("[A-Za-z]", every) and not has_duration_syntax(every):
         every = _parse_offset_alias(every) or every
     if isinstance(every, pd.offsets.BaseOffset) and every.n < 1:
@@ -63,6 +66,35 @@ def _parse_step(every: object, task: Task) -> Duration | pd.offsets.BaseOffset:
         every = f"{every.days}d"
     text = str(serialise_value(every))
     return parse_duration(text, "--every", task.seconds_per_unit, task.clock != "number")
+
+
+def build_interval_times(
+    table: Table, task: Task, origins: Origins, every: object, target_count: int
+) -> tuple[RowIndices, RowFloats]:
+    """`build_grid_times` for sums of events: the intervals that end within each horizon."""
+    step = parse_step(every, task)
+    grid = IntervalGrid.build(table, origins.record, origins.time, origins.just_after)
+    if not (isinstance(step, Duration) and math.isclose(step.length, grid.duration.length)):
+        month_count = grid.duration.month_count
+        length = format_duration(grid.duration.length, task.seconds_per_unit, 9)
+        interval = f"{month_count}mo" if month_count else length
+        raise InputError(
+            f"--every is {every}, but each forecast of {format_names(table.events)} is a sum over "
+            f"{interval}; give that step, and forecast an aggregate for longer totals"
+        )
+    ends = compute_horizon_ends(grid.calendar, task)
+    first = grid.locate_times(origins.time)
+    last = grid.locate_times(ends)
+    limits.check_forecasts(int((last - first).sum()) * target_count)
+    index, window = expand_ranges(first, last + 1)
+    origins = origins.select_rows(window)
+    grid = IntervalGrid.build(table, origins.record, origins.time, origins.just_after)
+    time = grid.compute_times(index)
+    is_after = np.where(origins.just_after, time > origins.time, time >= origins.time)
+    is_within = is_after & (time <= ends[window])
+    if not is_within.any():
+        raise InputError("no --event-interval ends within the horizon; lengthen the --horizon")
+    return window[is_within], time[is_within]
 
 
 def _parse_offset_alias(text: str) -> pd.offsets.BaseOffset | None:

@@ -180,9 +180,9 @@ class RawTable:
         names = distinct.tolist()
         known_names = set(known)
         by_preference = sorted(names, key=_rank_spelling)
-        spellings = {_get_name_key(name): name for name in [*reversed(by_preference), *known]}
+        spellings = {get_name_key(name): name for name in [*reversed(by_preference), *known]}
         merged = pd.Categorical(
-            [name if name in known_names else spellings[_get_name_key(name)] for name in names]
+            [name if name in known_names else spellings[get_name_key(name)] for name in names]
         )
         codes = chunks.take_rows(merged.codes[codes], cell_codes)
         return pd.Categorical.from_codes(codes, merged.categories.astype(object), validate=False)
@@ -310,7 +310,7 @@ def _rank_spelling(name: str) -> tuple[bool, bool]:
     return bool(_INVISIBLE.search(name)), is_float_spelling(name)
 
 
-def _get_name_key(name: str) -> str:
+def get_name_key(name: str) -> str:
     """Returns the text that all spellings of `name` share. 007 and 1e3 are not 7 and 1000."""
     name = normalise_name(name)
     if not is_float_spelling(name):

@@ -1,5 +1,7 @@
 """Per-record columns: static values, groups and splits."""
 
+from collections.abc import Set
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Shaped
@@ -7,8 +9,9 @@ from jaxtyping import Float, Shaped
 from mmists_jax.config import DataConfig
 from mmists_jax.data.splits import SplitStarts, get_row_splits
 from mmists_jax.data.statics import Static
+from mmists_jax.io.tabular.categories import CATEGORY_BLANKS, read_category_names
 from mmists_jax.io.tabular.numbers import parse_numbers, parse_values
-from mmists_jax.io.tabular.raw_table import BLANKS, TEXT, RawTable
+from mmists_jax.io.tabular.raw_table import TEXT, RawTable
 from mmists_jax.runtime import chunks
 from mmists_jax.runtime.ragged import RowFloats, RowMask
 
@@ -25,7 +28,11 @@ def read_static_values(
     learned: Static | None,
     config: DataConfig,
 ) -> Shaped[np.ndarray, " records"]:
-    """Floats for a column of numbers, unless its dtype is categorical, and otherwise text."""
+    """Floats for a column of numbers, unless it is declared categorical, and otherwise text."""
+    known = (learned and learned.categories) or ()
+    if column in map(raw_table.find_column, config.categorical):
+        names = read_category_names(raw_table, column, known)
+        return _collapse_names(raw_table, column, ids, names, CATEGORY_BLANKS)
     if learned:
         numeric = learned.categories is None
     elif column in raw_table.categorical_columns:
@@ -38,8 +45,8 @@ def read_static_values(
         numbers, _ = parse_numbers(distinct, column, mark)
         numeric = not words or len(np.unique(numbers)) > 10 + words
     if not numeric:
-        names = raw_table.read_categories(column, (learned and learned.categories) or ())
-        return _collapse_names(raw_table, column, ids, names, set(BLANKS) - {"none", "na"})
+        names = raw_table.read_categories(column, known)
+        return _collapse_names(raw_table, column, ids, names, CATEGORY_BLANKS)
     return _collapse_to_records(
         raw_table, column, ids, parse_values(raw_table, column, mark, config)
     )
@@ -75,7 +82,7 @@ def read_split_starts(
 
 
 def _collapse_names(
-    raw_table: RawTable, column: str, ids: pd.Categorical, names: pd.Categorical, blanks: set[str]
+    raw_table: RawTable, column: str, ids: pd.Categorical, names: pd.Categorical, blanks: Set[str]
 ) -> Shaped[np.ndarray, " records"]:
     """None for a record whose names are all in `blanks`."""
     is_blank = names.categories.astype(TEXT).str.lower().isin(blanks)

@@ -1,6 +1,7 @@
 """A forecast request to a trained model: origins, and a table or a grid of queries."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxtyping import Float, Int
 
 from mmists_jax.config import DataConfig
 from mmists_jax.data import limits
+from mmists_jax.data.event_intervals import IntervalGrid
 from mmists_jax.data.origins import compute_horizon_ends, compute_offset
 from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Observations, Table, get_variable_indices
@@ -26,7 +28,7 @@ from mmists_jax.io.tabular.origin_reader import (
     read_origins,
 )
 from mmists_jax.io.tabular.outputs import get_output_name
-from mmists_jax.io.tabular.query_grids import build_grid_times
+from mmists_jax.io.tabular.query_grids import build_grid_times, build_interval_times
 from mmists_jax.io.tabular.raw_table import RawTable, is_same_name
 from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask, compute_offsets, expand_ranges
 
@@ -86,17 +88,22 @@ def read_request(
     every: object,
     origin: Any,
     new_targets: tuple[str, ...] = (),
+    variables: str | Sequence[str] | None = None,
 ) -> Request:
-    """Resolves the arguments `at`, `every` and `origin` of `predict`.
+    """Resolves the arguments `at`, `every`, `origin` and `variables` of `predict`.
 
     `new_targets` are variables of `table` to forecast besides the task's targets.
     """
     if (at is None) == (every is None):
         raise InputError("say when to forecast, with either --at or --every")
     targets = (*task.targets, *new_targets)
+    selected = _select_variables(variables, targets)
     if at is None:
-        return _build_grid_request(table, task, config, every, origin, targets)
-    return _read_query_table(table, task, config, at, origin, targets)
+        return _build_grid_request(table, task, config, every, origin, selected)
+    raw_table = _select_queries(
+        read_raw_table(at, config, "the queries"), config, targets, selected
+    )
+    return _read_query_table(table, task, config, raw_table, origin, selected)
 
 
 def build_key_columns(
@@ -119,6 +126,35 @@ def build_step_column(samples: WindowSet, config: DataConfig) -> pd.Series:
     return (series.cumcount() + 1).rename(get_output_name("step", config))
 
 
+def _select_variables(variables: object, targets: tuple[str, ...]) -> tuple[str, ...]:
+    if variables is None:
+        return targets
+    names = variables if pd.api.types.is_list_like(variables) else [variables]
+    selected = tuple(dict.fromkeys(map(str, names)))
+    unknown = [name for name in selected if name not in targets]
+    if unknown or not selected:
+        raise InputError(
+            f"--variables names {format_names(unknown) or 'nothing'}, but the targets are "
+            f"{format_names(targets)}"
+        )
+    return selected
+
+
+def _select_queries(
+    raw_table: RawTable, config: DataConfig, targets: tuple[str, ...], selected: tuple[str, ...]
+) -> RawTable:
+    """Returns the queries of the `selected` variables. Each query must be of one of `targets`."""
+    column = raw_table.find_column(config.get_column("variable"))
+    if column is None or raw_table.frame.empty:
+        return raw_table
+    names = read_names(raw_table, column, targets)
+    problem = f"is not one of the model's targets, {format_names(targets)}"
+    raw_table.reject_cells(column, ~names.isin(targets), problem)
+    if not (is_selected := names.isin(selected)).any():
+        raise InputError(f"{raw_table.name} has no row of {format_names(selected)} (--variables)")
+    return raw_table.select_rows(is_selected)
+
+
 def _build_grid_request(
     table: Table,
     task: Task,
@@ -132,7 +168,8 @@ def _build_grid_request(
     else:
         table, origins = read_origins(origin, table, task, config)
     table = _set_output_zones(table, origins)
-    window, time = build_grid_times(table, task, origins, every, len(targets))
+    build_times = build_interval_times if {*targets} & {*table.events} else build_grid_times
+    window, time = build_times(table, task, origins, every, len(targets))
     variable = np.tile(get_variable_indices(targets, table.variables), len(time))
     window = window.repeat(len(targets))
     time = time.repeat(len(targets))
@@ -144,12 +181,17 @@ def _read_query_table(
     table: Table,
     task: Task,
     config: DataConfig,
-    at: Source,
+    raw_table: RawTable,
     origin: Any,
     targets: tuple[str, ...],
 ) -> Request:
-    raw_table = read_raw_table(at, config, "the queries")
     table, record, time = read_keys(raw_table, table, config)
+    variable_column = raw_table.find_column(config.get_column("variable"))
+    names = None if variable_column is None else read_names(raw_table, variable_column, targets)
+    if {*targets} & {*table.events}:
+        time = np.where(
+            _mark_event_queries(table, names, targets), _find_sum_times(table, record, time), time
+        )
     queries = _QueryRows(raw_table, *find_key_columns(raw_table, config, table), record, time)
     origin_column = _find_origin_column(raw_table, table, config)
     if origin is not None:
@@ -166,14 +208,11 @@ def _read_query_table(
             origins = queries.start_at_first_query(build_default_origins(table, task), last)
         rows, window = queries.match_origins(table, task, origins)
 
-    if (variable_column := raw_table.find_column(config.get_column("variable"))) is None:
+    if names is None:
         variable = np.tile(get_variable_indices(targets, table.variables), len(rows))
         rows = rows.repeat(len(targets))
         window = window.repeat(len(targets))
     else:
-        names = read_names(raw_table, variable_column, targets)
-        problem = f"is not one of the model's targets, {format_names(targets)}"
-        raw_table.reject_cells(variable_column, ~names.isin(targets), problem)
         variable = get_variable_indices(names.categories.tolist(), table.variables)
         variable = variable[names.codes[rows]]
     keys = queries.select_keys(rows, config)
@@ -181,6 +220,25 @@ def _read_query_table(
     is_default_origin = origin is None and origin_column is None
     table = _set_output_zones(table, origins)
     return Request(table, origins, is_default_origin, keys, window, time[rows], variable)
+
+
+def _mark_event_queries(
+    table: Table, names: pd.Categorical | None, targets: tuple[str, ...]
+) -> RowMask | bool:
+    if names is not None:
+        return names.isin(table.events)
+    if others := [name for name in targets if name not in table.events]:
+        raise InputError(
+            f"a query's time is an interval for {format_names(table.events)}, and an instant for "
+            f"{format_names(others)}; give the queries a variable column, or pass --variables"
+        )
+    return True
+
+
+def _find_sum_times(table: Table, record: RowIndices, time: RowFloats) -> RowFloats:
+    """A query at any time within an interval asks for that interval's sum."""
+    grid = IntervalGrid.build(table, record, time)
+    return grid.compute_times(grid.locate_times(time))
 
 
 def _find_origin_column(raw_table: RawTable, table: Table, config: DataConfig) -> str | None:

@@ -19,6 +19,7 @@ class Roles:
     values: list[str]
     unit: str | None
     statics: dict[str, str]  # by the name that the settings use
+    categorical: dict[str, str]  # likewise; without the statics, and a long table's variables
     group: str | None
     split: str | None
     unused: list[str]
@@ -38,7 +39,12 @@ class Roles:
         split = split and raw_table.require_column(split, "--split-column")
         taken = {time, id_column, variable, group, split, *statics.values()}
         taken |= {raw_table.require_column(name, "--ignore") for name in config.ignore}
-        declared = (*config.targets, *config.known_future, *config.as_variable, *trained_variables)
+        found = {name: raw_table.find_column(name) for name in config.categorical}
+        categorical = {
+            name: column for name, column in found.items() if column and column not in taken
+        }
+        taken |= set(categorical.values())
+        declared = (*config.list_declared_variables(), *trained_variables)
         partition_keys = (
             raw_table.partition_columns - taken - set(map(raw_table.find_column, declared))
         )
@@ -54,7 +60,9 @@ class Roles:
         taken |= {*values, unit, *partition_keys}
         rest = [name for name in raw_table.columns if name not in taken]
         values, unused = (values, rest) if values else (sorted(rest), [])
-        roles = Roles(id_column, time, variable, values, unit, statics, group, split, unused)
+        roles = Roles(
+            id_column, time, variable, values, unit, statics, categorical, group, split, unused
+        )
         roles._check_nothing_is_merged(raw_table, config, partition_keys)
         return roles
 
@@ -63,7 +71,8 @@ class Roles:
     ) -> None:
         """An id or variable column under another name would silently merge many series."""
         is_wide = self.variable is None and len(self.values) > 1
-        if is_wide and raw_table.find_column("value") in self.values:
+        value = raw_table.find_column("value")
+        if is_wide and value in self.values and value not in config.events:
             raise InputError(
                 f"{raw_table.name} has a column of values, but none called 'variable'; "
                 f"say which of {format_names(self.values)} names the variables with "

@@ -35,7 +35,7 @@ def check_wide_column(
     config: DataConfig,
 ) -> None:
     """`filled` are the rows that have a value. `record` is None without an id column."""
-    declared_variables = (*config.targets, *config.known_future, *config.as_variable)
+    declared_variables = config.list_declared_variables()
     if not len(value) or any(is_same_name(column, name) for name in declared_variables):
         return
     if record is None and _is_series_key(column, chunks.take_rows(time, filled), value):

@@ -73,7 +73,9 @@ def join_static_table(
     if task is not None:
         trained = (static.name for static in task.statics if static.categories is not None)
         categorical_columns = frozenset(filter(None, map(statics.find_column, trained)))
-    number_columns = static_names - categorical_columns
+    number_columns = (
+        static_names - categorical_columns - set(map(statics.find_column, config.categorical))
+    )
 
     def take_cells(cells: pd.Series, rows: slice) -> pd.api.extensions.ExtensionArray:
         return cells.array.take(row[ids.codes[rows]], allow_fill=True)

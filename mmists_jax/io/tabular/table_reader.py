@@ -2,6 +2,8 @@
 
 import dataclasses
 import datetime
+import functools
+import itertools
 import logging
 
 import numpy as np
@@ -15,7 +17,15 @@ from mmists_jax.data.task import Task
 from mmists_jax.data.times import check_clock
 from mmists_jax.data.window_lengths import parse_window_lengths
 from mmists_jax.errors import InputError, format_names
+from mmists_jax.io.tabular.categories import (
+    CategoryColumn,
+    Cells,
+    append_indicators,
+    list_indicators,
+    read_category_columns,
+)
 from mmists_jax.io.tabular.duplicates import DuplicateMerger
+from mmists_jax.io.tabular.events import add_count_column, convert_events
 from mmists_jax.io.tabular.files import Source, Sources, is_on_disk
 from mmists_jax.io.tabular.keys import (
     drop_rows_without_keys,
@@ -35,8 +45,8 @@ from mmists_jax.io.tabular.static_table import join_static_table
 from mmists_jax.io.tabular.time_parser import Times, parse_times, reject_dates_as_counts
 from mmists_jax.io.tabular.units import check_units, read_units
 from mmists_jax.runtime import chunks
-from mmists_jax.runtime.ragged import RowFloats
-from mmists_jax.runtime.spill import ArrayBuilder
+from mmists_jax.runtime.ragged import RowFloats, RowMask
+from mmists_jax.runtime.spill import ArrayBuilder, allocate_array
 
 log = logging.getLogger("mmists")
 
@@ -105,6 +115,7 @@ def _convert_raw_table(
     keep_repeats: bool = False,
     is_training: bool = False,
 ) -> Table:
+    raw_table = add_count_column(raw_table, config)
     roles = Roles.from_raw_table(raw_table, config, task.variables if task else ())
     if roles.unused:
         unused = format_names(roles.unused)
@@ -114,38 +125,40 @@ def _convert_raw_table(
     if not roles.values:
         raise InputError(f"{raw_table.name} has no column of values")
     name_columns = [roles.id, roles.variable]
-    raw_table = drop_rows_without_keys(raw_table, roles.time, name_columns, roles.values, config)
+    value_columns = [*roles.values, *roles.categorical.values()]
+    raw_table = drop_rows_without_keys(raw_table, roles.time, name_columns, value_columns, config)
     if not len(raw_table):
         raise InputError(f"{raw_table.name} has no rows")
-    number_columns = [roles.time, *roles.values, *roles.statics.values()]
-    mark = detect_decimal_mark(raw_table, number_columns, config)
+    category_columns, is_numeric = read_category_columns(raw_table, roles, config, task)
+    numeric_table = raw_table.select_rows(is_numeric)
+    static_columns = [
+        column for name, column in roles.statics.items() if name not in config.categorical
+    ]
+    mark = detect_decimal_mark(numeric_table, [roles.time, *roles.values, *static_columns], config)
     ids = read_ids(raw_table, roles.id)
     times = parse_times(raw_table, roles.time, mark, config)
     if task is None and times.clock == "number":
         reject_dates_as_counts(raw_table, roles.time, times.values, config)
-    if is_training and len(raw_table) > limits.MAX_WINDOWS:
+    if is_training and not config.events and len(raw_table) > limits.MAX_WINDOWS:
         _check_window_limit(raw_table, roles, ids, times, config)
 
     units = {}
-    known = task.variables if task else (*config.targets, *config.known_future)
+    known = task.variables if task else (*config.targets, *config.known_future, *config.events)
     if roles.variable is not None:
         variables = read_names(raw_table, roles.variable, known)
-        value = parse_values(raw_table, roles.values[0], mark, config)
+        value = _parse_long_values(numeric_table, roles, mark, config)
+        value = _scatter_values(value, is_numeric)
         observed = chunks.map_chunks(np.isfinite, value)
         units = read_units(raw_table, roles.unit, variables, observed) if roles.unit else {}
-        counts = chunks.count_codes(
-            chunks.take_rows(variables.codes, observed), len(variables.categories)
-        )
-        rows: slice | np.ndarray = slice(None)
+        cells = Cells(slice(None), variables, value)
     else:
-        rows, variables, value = _melt_columns(raw_table, roles.values, mark, config, known)
-        counts = chunks.count_codes(variables.codes, len(roles.values))
+        cells = _melt_columns(raw_table, roles.values, mark, config, known)
         if task is None:
-            record = ids.codes if roles.id else None
-            edges = np.cumsum(counts[:-1])
-            parts = zip(roles.values, np.split(rows, edges), np.split(value, edges), strict=True)
-            for column, filled, cells in parts:
-                check_wide_column(raw_table, column, record, times.values, filled, cells, config)
+            _check_wide_columns(raw_table, roles, cells, ids, times, config)
+    if is_training and roles.id is not None:
+        _check_category_columns(raw_table, category_columns, ids, times, config)
+    rows, variables, value = functools.reduce(append_indicators, category_columns, cells)
+    indicators = list_indicators(config, task.variables if task else variables.categories.tolist())
     cell_ids = pd.Categorical.from_codes(
         chunks.take_rows(ids.codes, rows), dtype=ids.dtype, validate=False
     )
@@ -153,6 +166,8 @@ def _convert_raw_table(
     if roles.id is None and raw_table.has_parts:
         check_parts_are_one_series(raw_table, rows, variables.codes, cell_times)
     # A variable whose every value is blank is dropped with its rows.
+    observed_codes = chunks.map_chunks(lambda code, x: code[np.isfinite(x)], variables.codes, value)
+    counts = chunks.count_codes(observed_codes, len(variables.categories))
     if not counts.all():
         variables = _remove_categories(variables, counts == 0)
     if task is None:
@@ -160,7 +175,10 @@ def _convert_raw_table(
         _warn_of_spelling_variants(variables.categories, "variables")
     _warn_of_spelling_variants(ids.categories, "ids")
     tolerated_count = 0 if is_training else MAX_PREDICTION_CONFLICT_COUNT
-    merge = DuplicateMerger(raw_table, roles, config, rows, variables, tolerated_count)
+    indicator_names = tuple(itertools.chain(*indicators.values()))
+    merge = DuplicateMerger(
+        raw_table, roles, config, rows, variables, indicator_names, tolerated_count
+    )
     table = build_table(cell_ids, cell_times, variables, value, keep_repeats, merge)
     merge.report_duplicates()
     if task is None and not len(table.observations):
@@ -178,13 +196,85 @@ def _convert_raw_table(
     zones = _find_record_zones(raw_table, times, latest)
     table = dataclasses.replace(table, clock=times.clock, zones=zones, units=units, labels=labels)
     table = dataclasses.replace(table, statics=statics, groups=groups, split_starts=starts)
-    table = dataclasses.replace(table, known_future=config.known_future)
+    known_future = (item for name in config.known_future for item in indicators.get(name, [name]))
+    table = dataclasses.replace(table, known_future=tuple(known_future), indicators=indicators)
     if times.offsets is not None:
         offsets = UtcOffsets.from_rows(ids.codes, times.values, times.offsets)
         table = dataclasses.replace(table, utc_offsets=offsets)
+    if config.events:
+        table = convert_events(table, config, is_trained=task is not None)
+        # A note with only a date precedes that day's sum, so it counts from the end of the day.
+        times = Times(table.observations.time, times.clock)
     if notes is None:
         return table
     return attach_notes(notes, config, table, times, task.note_convention if task else None)
+
+
+def _parse_long_values(
+    raw_table: RawTable, roles: Roles, mark: str, config: DataConfig
+) -> RowFloats:
+    """`parse_values`, whose error for a variable with only text names `--categorical`."""
+    assert roles.variable is not None
+    column = roles.values[0]
+    try:
+        return parse_values(raw_table, column, mark, config)
+    except InputError:
+        value, is_text = parse_numbers(raw_table, column, mark, limits=True)
+        variables = raw_table.read_categories(roles.variable)
+        code = variables.codes[is_text.argmax()]
+        has_number = chunks.is_any_row(
+            lambda c, x: (c == code) & np.isfinite(x), variables.codes, value
+        )
+        if has_number or not is_text.any():
+            raise
+    name = variables.categories[code]
+    raw_table.raise_cell_error(
+        column,
+        is_text,
+        f"is not a number, nor is any value of {name!r}; make it an input with --categorical "
+        f"{name!r}, or pass --bad-values drop to leave such values out",
+    )
+
+
+def _scatter_values(values: Float[np.ndarray, " values"], mask: RowMask) -> RowFloats:
+    """Returns a column with `values` in the rows of `mask`, and NaN in the others."""
+    if len(values) == len(mask):
+        return values
+    column = allocate_array(mask.shape, float)
+    column[:] = np.nan
+    column[mask] = values
+    return column
+
+
+def _check_wide_columns(
+    raw_table: RawTable,
+    roles: Roles,
+    cells: Cells,
+    ids: pd.Categorical,
+    times: Times,
+    config: DataConfig,
+) -> None:
+    assert not isinstance(cells.rows, slice)
+    record = ids.codes if roles.id else None
+    edges = np.cumsum(chunks.count_codes(cells.variables.codes, len(roles.values))[:-1])
+    parts = zip(
+        roles.values, np.split(cells.rows, edges), np.split(cells.value, edges), strict=True
+    )
+    for column, filled, value in parts:
+        check_wide_column(raw_table, column, record, times.values, filled, value, config)
+
+
+def _check_category_columns(
+    raw_table: RawTable,
+    columns: list[CategoryColumn],
+    ids: pd.Categorical,
+    times: Times,
+    config: DataConfig,
+) -> None:
+    """A category that is constant within each id may be an outcome, as a number may."""
+    for name, rows, values, _ in columns:
+        codes = chunks.map_chunks(lambda code: code.astype(float), values.codes)
+        check_wide_column(raw_table, name, ids.codes, times.values, rows, codes, config)
 
 
 def _check_window_limit(
@@ -256,7 +346,7 @@ def _warn_of_spelling_variants(names: pd.Index, kind: str) -> None:
 
 def _melt_columns(
     raw_table: RawTable, columns: list[str], mark: str, config: DataConfig, known: tuple[str, ...]
-) -> tuple[Int[np.ndarray, " cells"], pd.Categorical, Float[np.ndarray, " cells"]]:
+) -> Cells:
     # As with any header, letter case does not matter.
     found = {raw_table.find_column(name): name for name in known}
     names = pd.Index([name if name in known else found.get(name, name) for name in columns])
@@ -272,8 +362,8 @@ def _melt_columns(
                     column,
                     bad,
                     f"is text, in a table read as wide; leave the column out with --ignore "
-                    f"{column!r}, or give it a role: --static, --id-column or --variable-column; "
-                    "for categories that change over time, make one column of 0 and 1 for each",
+                    f"{column!r}, make it an input with --categorical {column!r}, or give it a "
+                    "role: --static, --id-column or --variable-column",
                 )
             value = parse_values(raw_table, column, mark, config)
         for part in chunks.iterate_slices(len(value)):
@@ -282,4 +372,4 @@ def _melt_columns(
             codes.append(np.full(len(filled), code))
             values.append(value[part][filled])
     variables = pd.Categorical.from_codes(codes.build_array(), names, validate=False)
-    return rows.build_array(), variables, values.build_array()
+    return Cells(rows.build_array(), variables, values.build_array())

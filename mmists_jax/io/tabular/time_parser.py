@@ -188,7 +188,9 @@ def _parse_compact_dates(numbers: RowFloats) -> RowFloats | None:
 
 
 def parse_instant(text: object, option: str, clock: Clock, config: DataConfig) -> float:
-    """Parses the value of `option` as one time, which must be of the type `clock`."""
+    """Parses the value of `option` as one time, which must be of the type `clock`, or "now"."""
+    if is_now(text):
+        return _get_current_time(option, clock)
     try:
         times = parse_times(RawTable(option, pd.DataFrame({"time": [text]})), "time", ".", config)
     except InputError:
@@ -196,6 +198,19 @@ def parse_instant(text: object, option: str, clock: Clock, config: DataConfig) -
         raise InputError(f"{option} is {str(text)!r}; write it like {example}") from None
     check_clock(times.clock, clock, option)
     return float(times.values[0])
+
+
+def is_now(text: object) -> bool:
+    """Whether `text` stands for the current time."""
+    return isinstance(text, str) and text.strip().lower() == "now"
+
+
+def _get_current_time(option: str, clock: Clock) -> float:
+    """Rounded up to a second. Without a zone, it is what this machine's clock reads."""
+    if clock == "number":
+        raise InputError(f"{option} is 'now', but the table's times are numbers; give a number")
+    now = pd.Timestamp.now("UTC" if clock == "zoned" else None).ceil("s")
+    return float(to_seconds(pd.DatetimeIndex([now]))[0])
 
 
 def _is_mostly_numeric(raw_table: RawTable, column: str, mark: str) -> bool:
