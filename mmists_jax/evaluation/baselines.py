@@ -12,7 +12,8 @@ from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.scaling import MAX_FIT_ROW_COUNT
 from mmists_jax.data.table import Observations
 from mmists_jax.data.task import Task
-from mmists_jax.evaluation.metrics import compute_error_metrics
+from mmists_jax.evaluation.metrics import add_loss, compute_error_metrics
+from mmists_jax.evaluation.residual_quantiles import ResidualQuantiles
 from mmists_jax.runtime import chunks
 from mmists_jax.runtime.sorting import sort_rows
 
@@ -56,7 +57,8 @@ def score_baselines(
 ) -> dict[str, dict[str, Any]]:
     """Returns the errors of each baseline by name. Smoothing and seasons need `parameters`.
 
-    Where a baseline has no forecast, it uses the last value, or else the train mean.
+    Where a baseline has no forecast, it uses the last value, or else the train mean. The pinball
+    loss and the CRPS are those of its point forecast with `ResidualQuantiles`.
     """
     queries = gather_all_queries(samples)
     parts = split_by_queries(samples)
@@ -73,12 +75,14 @@ def score_baselines(
         fallback = np.where(np.isnan(last), task.scaling.mean[variable], last)
         return np.where(np.isnan(point), fallback, point)
 
-    return {
-        name: compute_error_metrics(
-            chunks.map_chunks(fill_gaps, point, last, queries.variable), queries, task
-        )
-        for name, point in points.items()
-    }
+    residuals = ResidualQuantiles.prepare(samples, queries)
+    scores = {}
+    for name, gapped in points.items():
+        point = chunks.map_chunks(fill_gaps, gapped, last, queries.variable)
+        scores[name] = compute_error_metrics(point, queries, task)
+        for loss_name, loss in residuals.compute_losses(point).items():
+            add_loss(scores[name], loss_name, loss, queries, task)
+    return scores
 
 
 def _smooth_histories(

@@ -3,12 +3,13 @@
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.dates
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -21,12 +22,15 @@ from mmists_jax.io.tabular.files import Source, read_raw_table
 from mmists_jax.io.tabular.keys import read_names
 from mmists_jax.io.tabular.numbers import parse_numbers
 from mmists_jax.io.tabular.origin_reader import read_keys
-from mmists_jax.io.tabular.outputs import get_output_name
+from mmists_jax.io.tabular.outputs import OutputColumns, get_output_name
+from mmists_jax.io.tabular.raw_table import get_name_key
 from mmists_jax.reporting.style import DisplayedFigure, apply_style
 from mmists_jax.runtime.ragged import RowFloats
 
 MAX_PANEL_COUNT = 6
 MAX_ORIGIN_COUNT = 30  # of a backtest, the latest are drawn
+# The value axis leaves out an observation this many ranges beyond all else that its panel shows.
+MAX_OUTLIER_DISTANCE = 3
 QUANTILE_COLUMN = re.compile(r"q0\.\d+")
 
 
@@ -37,6 +41,7 @@ def draw_table(
     config: DataConfig,
     chosen_id: object = None,
     variables: str | Sequence[str] | None = None,
+    thresholds: Mapping[str, float] | None = None,
 ) -> Figure:
     """Draws forecasts as `predict` and `run_backtest` return them."""
     raw_table = read_raw_table(forecasts, config, "the forecasts")
@@ -52,12 +57,15 @@ def draw_table(
         origin = read_keys(raw_table, table, dataclasses.replace(config, time_column=column))[2]
     rows = rows.assign(time=time, variable=variable, origin=origin)
 
-    ids = {table.ids[index]: index for index in pd.unique(record)}
-    index = record[0] if chosen_id is None else ids.get(str(chosen_id))
+    ids = {get_name_key(table.ids[index]): index for index in pd.unique(record)}
+    index = record[0] if chosen_id is None else ids.get(get_name_key(str(chosen_id)))
     if index is None:
         raise InputError(f"the forecasts have no id {str(chosen_id)!r}, but {format_names(ids, 5)}")
-    drawn_variables = None if variables is None else np.ravel(variables).tolist()
-    return draw_forecasts(rows[record == index], table, task, int(index), drawn_variables)
+    drawn_variables = None if variables is None else list(map(str, np.ravel(variables)))
+    outputs = OutputColumns.parse_options(None, thresholds)
+    outputs.check_variables(table.variables)
+    rows = rows[record == index]
+    return draw_forecasts(rows, table, task, int(index), drawn_variables, outputs.thresholds)
 
 
 @apply_style
@@ -67,6 +75,7 @@ def draw_forecasts(
     task: Task,
     record: int,
     variables: Sequence[str] | None = None,
+    thresholds: Mapping[str, float] | None = None,
 ) -> Figure:
     """Draws one record's forecasts, with a panel for each variable.
 
@@ -76,8 +85,11 @@ def draw_forecasts(
         table: Holds the observations.
         task: The model's task.
         record: The index in `table.ids`.
-        variables: The default is the most observed targets, and some known-future variables.
+        variables: The default is the targets with a threshold or else the most observations, and
+            some known-future variables.
+        thresholds: A value for some variables, which is drawn as a line.
     """
+    thresholds = thresholds or {}
     origins = np.unique(rows["origin"])[-MAX_ORIGIN_COUNT:]
     rows = rows[rows["origin"] >= origins[0]].sort_values("time")
     start = origins[0] - task.history
@@ -92,7 +104,8 @@ def draw_forecasts(
     else:
         counts = np.bincount(observed.variable, minlength=len(table.variables))
         targets = np.unique(rows["variable"])
-        targets = targets[np.argsort(-counts[targets], kind="stable")]
+        has_threshold = table.mark_variables(list(thresholds))
+        targets = targets[np.lexsort((-counts[targets], ~has_threshold[targets]))]
         drawn_variables = np.sort(targets[: MAX_PANEL_COUNT - len(known_future[:2])])
         drawn_variables = np.append(
             drawn_variables, known_future[: MAX_PANEL_COUNT - len(drawn_variables)]
@@ -123,8 +136,15 @@ def draw_forecasts(
             )
             if is_later.any():
                 axes.plot(x[is_later], series.value[is_later], "x", c="C3", ms=4, label="observed")
-        for _, window in rows[rows["variable"] == variable].groupby("origin"):
+        own_rows = rows[rows["variable"] == variable]
+        for _, window in own_rows.groupby("origin"):
             _draw_window(axes, to_axis(window["time"].to_numpy()), window)
+        shown = own_rows.drop(columns=["time", "variable", "origin"]).to_numpy().ravel()
+        if name in thresholds:
+            axes.axhline(thresholds[name], color="C1", ls="--", lw=1, label="threshold")
+            shown = np.append(shown, thresholds[name])
+        if variable not in known_future:
+            _exclude_outliers(axes, x, series.value, shown[np.isfinite(shown)])
         for time in to_axis(origins):
             axes.axvline(time, color="0.8", lw=0.8, zorder=0)
         axes.set_title(
@@ -139,9 +159,31 @@ def draw_forecasts(
     zone = f" ({table.zones[record]})" if table.zones else ""
     figure.suptitle((f"id {table.ids[record]}" * task.has_ids + zone).strip())
     figure.legend(
-        list(legend.values()), list(legend), loc="outside lower center", ncols=6, frameon=False
+        list(legend.values()), list(legend), loc="outside lower center", ncols=7, frameon=False
     )
     return figure
+
+
+def _exclude_outliers(
+    axes: Axes, x: np.ndarray, observed: RowFloats, shown: Float[np.ndarray, " values"]
+) -> None:
+    """Fits the value axis to `shown` and the usual observations, and labels others at its edge."""
+    trimmed_count = len(observed) // 50 + 1
+    usual = np.append(np.sort(observed)[trimmed_count:-trimmed_count], shown)
+    if not len(usual) or not (extent := np.ptp(usual)):
+        return
+    distance = abs(observed - observed.clip(usual.min(), usual.max()))
+    is_outlier = distance > MAX_OUTLIER_DISTANCE * extent
+    if not is_outlier.any():
+        return
+    kept = np.append(usual, observed[~is_outlier])
+    margin = 0.15 * np.ptp(kept)
+    low, high = axes.set_ylim(kept.min() - margin, kept.max() + margin)
+    for position, value in zip(x[is_outlier], observed[is_outlier], strict=True):
+        edge = np.clip(value, low, high)
+        marker, alignment = ("^", "top") if value > high else ("v", "bottom")
+        axes.plot([position], [edge], marker, c="C3", ms=5, clip_on=False, label="off scale")
+        axes.text(position, edge, f"  {value:g}", color="C3", va=alignment, in_layout=False)
 
 
 def _draw_window(axes: Axes, x: np.ndarray, window: pd.DataFrame) -> None:

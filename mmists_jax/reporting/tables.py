@@ -1,5 +1,6 @@
 """The result of `evaluate` as tables."""
 
+import textwrap
 from typing import Any
 
 import pandas as pd
@@ -14,6 +15,8 @@ BASELINES = {
     "seasonal_naive": "seasonal naive",
 }
 OTHERS = "given forecasts"
+LINE_WIDTH = 100
+MAX_LABEL_WIDTH = 40
 SKILL_LEGEND = (
     "Skill is the MSE over that of the last value or the history mean, whichever is better, so "
     "below 1 is better."
@@ -59,14 +62,13 @@ def build_variable_table(result: dict[str, Any]) -> pd.DataFrame:
     """Returns the formatted scores and the other methods' MSEs, with a row for each variable."""
     baseline_scores = {OTHERS: result["forecasts"]} if "forecasts" in result else {}
     rows = {variable: dict(metrics) for variable, metrics in result["per_variable"].items()}
-    columns = {"targets": "targets", "mse": "MSE"}
+    columns = {"targets": "targets", "mse": "MSE", "skill": "skill", "mae": "MAE"}
+    columns |= {"pinball": "pinball", "crps": "CRPS", "coverage": "covered"}
+    columns |= {"rmse_in_units": "RMSE, own units", "mae_in_units": "MAE, own units"}
     for label, baseline in (baseline_scores | get_baseline_scores(result)).items():
         columns[label] = f"{label} MSE"
         for variable, row in rows.items():
             row[label] = baseline["per_variable"][variable]["mse"]
-    columns |= {"skill": "skill", "mae": "MAE", "rmse_in_units": "RMSE, own units"}
-    columns |= {"mae_in_units": "MAE, own units", "pinball": "pinball", "crps": "CRPS"}
-    columns |= {"coverage": "covered"}
     return _format_table(rows, columns)
 
 
@@ -112,14 +114,14 @@ def format_result(result: dict[str, Any]) -> str:
     compared += [format_mllm_effect(result)] if "mllm_effect" in result else []
     overall = build_overall_table(result)
     by_variable = build_variable_table(result)
-    tables = [overall.to_string(), *compared, by_variable.to_string()]
+    tables = [_render_table(overall), *compared, _render_table(by_variable)]
     parts = [format_summary_line(result), *tables, SKILL_LEGEND]
     parts += [format_threshold(*item) for item in result.get("thresholds", {}).items()]
     if "importance" in result:
         rows = {row["feature"]: row for row in result["importance"]}
         columns = {name: name for name in ("kind", "importance", "low", "high", "relative")}
-        parts += [_format_table(rows, columns).to_string(), IMPORTANCE_LEGEND]
-    return "\n\n".join(parts)
+        parts += [_render_table(_format_table(rows, columns)), IMPORTANCE_LEGEND]
+    return _wrap_lines("\n\n".join(parts))
 
 
 def format_threshold(variable: str, scores: dict[str, Any]) -> str:
@@ -149,7 +151,34 @@ def format_fold_scores(scores: list[dict[str, Any]]) -> str:
         rows[f"fold {result['fold']}"] = result | others
         columns |= {label: label for label in others}
     columns |= {"skill": "skill", "pinball": "pinball", "coverage": "80% coverage"}
-    return f"{_format_table(rows, columns).T.to_string()}\n\n{SKILL_LEGEND}"
+    return _wrap_lines(f"{_render_table(_format_table(rows, columns).T)}\n\n{SKILL_LEGEND}")
+
+
+def _render_table(table: pd.DataFrame) -> str:
+    """Returns the table as text. Columns beyond `LINE_WIDTH` continue below, with their labels."""
+    table = table.rename(index=_shorten_label)
+    label_width = max(map(len, table.index))
+    blocks: list[list[str]] = []
+    line_width = LINE_WIDTH
+    for name, cells in table.items():
+        width = 2 + max(map(len, [str(name), *cells]))
+        if line_width + width > LINE_WIDTH:
+            blocks.append([])
+            line_width = label_width
+        blocks[-1].append(str(name))
+        line_width += width
+    return "\n\n".join(table[names].to_string() for names in blocks)
+
+
+def _shorten_label(label: str) -> str:
+    """Keeps both ends, as long names often differ only in one of them."""
+    half = (MAX_LABEL_WIDTH - 3) // 2
+    return label if len(label) <= MAX_LABEL_WIDTH else f"{label[:half]}...{label[-half:]}"
+
+
+def _wrap_lines(text: str) -> str:
+    lines = text.split("\n")
+    return "\n".join(x if len(x) <= LINE_WIDTH else textwrap.fill(x, LINE_WIDTH) for x in lines)
 
 
 def _format_table(rows: dict[str, dict[str, Any]], columns: dict[str, str]) -> pd.DataFrame:
