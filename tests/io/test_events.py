@@ -135,7 +135,8 @@ def test_rows_without_values_are_counted():
     expected = read_sums(trips.assign(minutes=1)).tolist()
     keys = trips[["id", "time"]]
     assert read_sums(keys, events=("count",)).tolist() == expected
-    assert read_sums(keys.assign(variable="trip"), events=("trip",)).tolist() == expected
+    long = keys.assign(variable="trip")
+    assert read_sums(long, events=("trip",), value_column="count").tolist() == expected
     assert read_sums(trips.assign(minutes=1), duplicates="last").tolist() == expected
 
 
@@ -222,7 +223,7 @@ def test_other_step_is_rejected_only_for_events():
         ({"event_interval": "2w"}, "holds no interval"),
         ({"event_interval": "1y", "horizon": "1y"}, "no complete --event-interval"),
         ({"event_interval": "1ms"}, f"the limit is {limits.MAX_EVENT_SUMS:,}"),
-        ({"variable_column": "id"}, "name it with --value-column"),
+        ({"variable_column": "id"}, "no column 'value'.*would count the rows"),
     ],
 )
 def test_invalid_options_are_rejected(options, message):

@@ -127,3 +127,15 @@ def test_feather_restores_named_range_index(tmp_path):
     table = pd.DataFrame({"x": [1.5, 2.5, 4.0]}, pd.RangeIndex(10, 16, 2, name="time"))
     table.to_feather(tmp_path / "a.feather")
     assert read_contents(tmp_path / "a.feather") == read_contents(table)
+
+
+@pytest.mark.parametrize("title", ["Ward report,,,\n,,,\n", "Exported,2025-01-09,,\n"])
+def test_padded_title_is_not_the_header_without_a_time_column(title, tmp_path):
+    path = tmp_path / "table.csv"
+    rows = "2025-01-06,1,2,3\n2025-01-07,4,5,6\n"
+    path.write_text(f"{title}day,a,b,c\n{rows}")
+    with pytest.raises(InputError, match="its columns are 'day', 'a', 'b', 'c'"):
+        read_contents(path)
+    for header, variables in [(",a,b,c", ("a", "b", "c")), (",a,,", ("a",))]:
+        path.write_text(f"{title}{header}\n{rows}")
+        assert read_contents(path)[1] == variables

@@ -105,19 +105,29 @@ def _find_header(content: bytes, time_column: str) -> tuple[int, int, str, list[
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8", "ignore", newline="")
     lines = list(itertools.islice(text, TITLE_LINES))
     delimiter = _detect_delimiter(lines, time_column)
-    best_rank = False, 0
+    best_rank = False, 0, 0
     best = 0, 0, delimiter, list[str]()
     start = 0
     time_name = fold_name(time_column)
     for index, line in enumerate(lines):
         cells = _split_line(line, delimiter)
         named = time_name in map(fold_name, cells)
-        rank = named, sum(map(bool, cells)) if named else len(cells)
+        rank = (True, sum(map(bool, cells)), 0) if named else (False, len(cells), _count_unpadded_cells(cells))
         if rank > best_rank:
             best_rank = rank
             best = index, start, delimiter, cells
         start += len(line.encode())
     return best
+
+
+def _count_unpadded_cells(cells: list[str]) -> int:
+    """Leaves out a title's padding: trailing blanks that are at least half of the line.
+
+    A line that starts with a blank may be a header with an unnamed index, and counts whole.
+    """
+    count = max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
+    is_padded = not count or (cells[0] and 2 * count <= len(cells))
+    return count if is_padded else len(cells)
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:

@@ -9,7 +9,6 @@ from mmists_jax.data.table import Table
 from mmists_jax.data.window_lengths import get_seconds_per_unit, parse_window_lengths
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.io.tabular.raw_table import RawTable, is_same_name
-from mmists_jax.io.tabular.roles import Roles
 from mmists_jax.io.tabular.time_parser import parse_instant
 
 ROW_COUNT_NAME = "count"
@@ -28,28 +27,20 @@ def check_event_options(config: DataConfig) -> None:
 
 
 def add_count_column(raw_table: RawTable, config: DataConfig) -> RawTable:
-    """Adds a column of ones for a long table's absent values, or for a wide table's `count`."""
+    """Adds `count` as a column of ones, if that absent column should hold the events' values."""
     if not config.events:
         return raw_table
-    if raw_table.find_role_column(config.variable_column, "variable"):
-        if config.value_column or raw_table.find_column("value"):
-            return raw_table
-        counted = raw_table.add_constant_column("value", "1")
-        if unused := Roles.from_raw_table(counted, config).unused:
-            raise InputError(
-                f"{raw_table.name} has no column 'value'; name it with --value-column, or to "
-                f"count the rows, leave out {format_names(unused)} with --ignore"
-            )
-        return counted
-    for name in config.events:
+    is_long = raw_table.find_role_column(config.variable_column, "variable") is not None
+    option = "--value-column" if is_long else "--events"
+    for name in [config.get_column("value")] if is_long else config.events:
         if is_same_name(name, ROW_COUNT_NAME) and not raw_table.find_column(name):
-            if any(map(raw_table.find_column, config.known_future)):
+            if not is_long and any(map(raw_table.find_column, config.known_future)):
                 raise InputError(
                     f"{name!r} would also count the rows that only hold --known-future values; "
                     f"add a column {name!r} that is 1 in each event's row"
                 )
             raw_table = raw_table.add_constant_column(name, "1")
-        raw_table.require_column(name, f"--events, where {ROW_COUNT_NAME!r} counts the rows")
+        raw_table.require_column(name, f"{option} {ROW_COUNT_NAME!r} would count the rows")
     return raw_table
 
 
