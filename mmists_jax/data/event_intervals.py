@@ -40,7 +40,11 @@ class IntervalGrid:
         length = self.duration.length
         if not self._has_dates:  # 0.3 / 0.1 is just below 3
             return np.floor(time / length + 1e-9).astype(np.int64)
-        local = time + self._compute_hour_offsets() if self._is_fixed else self._to_local(time)
+        local = (
+            self._to_local(time)
+            if self.follows_local_clock
+            else time + self._compute_hour_offsets()
+        )
         if month_count := self.duration.month_count:
             month = (local // DAY).astype("datetime64[D]").astype("datetime64[M]")
             return month.astype(np.int64) // month_count
@@ -54,7 +58,7 @@ class IntervalGrid:
         if month_count := self.duration.month_count:
             local = (index * month_count).astype("datetime64[M]").astype("datetime64[s]")
             local = local.astype(float)
-        if self._is_fixed:
+        if not self.follows_local_clock:
             return local - self._compute_hour_offsets()
         return from_local(local, *self.calendar.find_zones())
 
@@ -77,8 +81,9 @@ class IntervalGrid:
         return self.calendar.table.clock != "number"
 
     @property
-    def _is_fixed(self) -> bool:
-        return self.duration.length < MIN_LOCAL_LENGTH
+    def follows_local_clock(self) -> bool:
+        """Whether a clock change lengthens or shortens an interval."""
+        return self.duration.length >= MIN_LOCAL_LENGTH
 
     def _to_local(self, time: RowFloats) -> RowFloats:
         return to_local(time, *self.calendar.find_zones())

@@ -203,6 +203,13 @@ def test_query_asks_for_the_interval_of_its_time():
     assert request.keys["time"].tolist() == at["time"].tolist()
 
 
+def test_midnight_query_after_a_clock_change_keeps_its_date():
+    trips = build_trips(end="2025-03-27", zone="Europe/Berlin").astype({"time": str})
+    at = [{"id": "busy", "time": f"2025-03-{day}"} for day in ("29 00:00+01:00", "31 00:00+02:00")]
+    _, time = request_keys(trips, at=at)
+    assert time.dt.day.tolist() == [29, 31]
+
+
 def test_other_step_is_rejected_only_for_events():
     trips = build_trips().assign(speed=lambda frame: frame["time"].dt.day)
     options = {"targets": ("minutes", "speed"), "every": "12h"}

@@ -173,10 +173,13 @@ def append_indicators(cells: Cells, column: CategoryColumn) -> Cells:
     def iterate_parts() -> Iterator[tuple[np.ndarray, ...]]:
         for row, code, value in chunks.iterate_chunks(rows, cells.variables.codes, cells.value):
             yield row.astype(np.int64), code.astype(np.int32), value
-        for variable, own_code in enumerate(own_codes, len(names)):
-            for row, code in chunks.iterate_chunks(column.rows, column.values.codes):
-                is_own = code == own_code
-                yield row.astype(np.int64), np.full(len(row), variable, np.int32), 1.0 * is_own
+        # A row's cells are adjacent, which makes them quicker to sort.
+        variables = np.arange(len(own_codes), dtype=np.int32) + len(names)
+        chunk_row_count = chunks.CHUNK_ROW_COUNT // len(variables) + 1
+        for part in chunks.iterate_slices(len(column.rows), chunk_row_count):
+            row = column.rows[part].astype(np.int64)
+            is_own = column.values.codes[part, None] == own_codes[None]
+            yield row.repeat(len(variables)), np.tile(variables, len(row)), 1.0 * is_own.ravel()
 
     all_rows, codes, value = chunks.concatenate_chunks(iterate_parts())
     indicators = [format_indicator_name(column.name, category) for category in column.categories]

@@ -112,7 +112,11 @@ def _find_header(content: bytes, time_column: str) -> tuple[int, int, str, list[
     for index, line in enumerate(lines):
         cells = _split_line(line, delimiter)
         named = time_name in map(fold_name, cells)
-        rank = (True, sum(map(bool, cells)), 0) if named else (False, len(cells), _count_unpadded_cells(cells))
+        rank = (
+            (True, sum(map(bool, cells)), 0)
+            if named
+            else (False, len(cells), _count_unpadded_cells(cells))
+        )
         if rank > best_rank:
             best_rank = rank
             best = index, start, delimiter, cells

@@ -129,7 +129,7 @@ class DuplicateMerger:
         return f"{name!r}{of_id} at {time.iloc[0]} is both {first} and {second}"
 
     def _suggest_remedy(self, conflicts: pd.DataFrame) -> str:
-        combine = "To combine such rows, pass --duplicates mean|sum|last"
+        combine = "To combine such rows, pass --duplicates mean|sum|last, or --events for events"
         if columns := self._find_separating_columns(conflicts):
             action = "join it to the id" if self.roles.id else "name it with --id-column"
             return (

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from mmists_jax.config import DataConfig
 from mmists_jax.data import limits
+from mmists_jax.data.durations import SECONDS
 from mmists_jax.data.event_intervals import IntervalGrid
 from mmists_jax.data.origins import compute_horizon_ends, compute_offset
 from mmists_jax.data.samples import WindowSet
@@ -18,7 +19,7 @@ from mmists_jax.data.task import Task
 from mmists_jax.data.times import format_time, to_time_column
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.io.tabular.files import Source, read_raw_table
-from mmists_jax.io.tabular.keys import find_key_columns, read_names
+from mmists_jax.io.tabular.keys import find_key_columns, read_names, read_times
 from mmists_jax.io.tabular.origin_reader import (
     Origins,
     build_default_origins,
@@ -126,7 +127,7 @@ def build_step_column(samples: WindowSet, config: DataConfig) -> pd.Series:
     return (series.cumcount() + 1).rename(get_output_name("step", config))
 
 
-def _select_variables(variables: object, targets: tuple[str, ...]) -> tuple[str, ...]:
+def _select_variables(variables: Any, targets: tuple[str, ...]) -> tuple[str, ...]:
     if variables is None:
         return targets
     names = variables if pd.api.types.is_list_like(variables) else [variables]
@@ -188,11 +189,11 @@ def _read_query_table(
     table, record, time = read_keys(raw_table, table, config)
     variable_column = raw_table.find_column(config.get_column("variable"))
     names = None if variable_column is None else read_names(raw_table, variable_column, targets)
-    if {*targets} & {*table.events}:
-        time = np.where(
-            _mark_event_queries(table, names, targets), _find_sum_times(table, record, time), time
-        )
     queries = _QueryRows(raw_table, *find_key_columns(raw_table, config, table), record, time)
+    if {*targets} & {*table.events}:
+        is_event = _mark_event_queries(table, names, targets)
+        time = np.where(is_event, queries.find_sum_times(table, config), time)
+        queries = dataclasses.replace(queries, time=time)
     origin_column = _find_origin_column(raw_table, table, config)
     if origin is not None:
         table, origins = read_origins(origin, table, task, config)
@@ -235,12 +236,6 @@ def _mark_event_queries(
     return True
 
 
-def _find_sum_times(table: Table, record: RowIndices, time: RowFloats) -> RowFloats:
-    """A query at any time within an interval asks for that interval's sum."""
-    grid = IntervalGrid.build(table, record, time)
-    return grid.compute_times(grid.locate_times(time))
-
-
 def _find_origin_column(raw_table: RawTable, table: Table, config: DataConfig) -> str | None:
     """None also where the table has a column of that name, such as a static country of origin."""
     name = get_output_name("origin", config)
@@ -278,6 +273,18 @@ class _QueryRows:
         names[self.time_column] = config.get_column("time")
         keys = self.raw_table.frame[list(names)].iloc[rows]
         return keys.rename(columns=names).reset_index(drop=True)
+
+    def find_sum_times(self, table: Table, config: DataConfig) -> RowFloats:
+        """A query at any time within an interval asks for that interval's sum."""
+        grid = IntervalGrid.build(table, self.record, self.time)
+        time = self.time
+        if table.utc_offsets is not None and grid.follows_local_clock:
+            # The table's offsets lack later clock changes, which put midnight an hour early.
+            times_of_day = read_times(
+                self.raw_table, self.time_column, config
+            ).compute_times_of_day()
+            time = time + SECONDS["h"] * (times_of_day == 0)
+        return grid.compute_times(grid.locate_times(time))
 
     def start_at_first_query(
         self, origins: Origins, last: Float[np.ndarray, " records"]
