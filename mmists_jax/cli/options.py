@@ -239,15 +239,8 @@ class Parser(argparse.ArgumentParser):
             model.add_argument(
                 "--pretrained", action="store_true", help="forecast zero-shot, with no training"
             )
-            names: tuple[str, ...] = (
-                "history",
-                "horizon",
-                "time-unit",
-                "targets",
-                "known-future",
-                "static",
-            )
-            names += "categorical", "events", "event-interval"
+            names = ["history", "horizon", "time-unit", "targets", "known-future", "static"]
+            names += ["categorical", "events", "event-interval"]
             self._add_data_options("with --pretrained", {name: _TASK[name] for name in names})
         self.add_argument(
             "--notes", dest="notes_table", metavar="TABLE", help="notes that go with --data"

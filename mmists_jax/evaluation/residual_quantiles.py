@@ -6,6 +6,7 @@ same variable, in units of each history's spread. No window's errors set its own
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -39,12 +40,8 @@ class ResidualQuantiles:
             map(_measure_histories, samples.iterate_chunks())
         )
         rows = _select_fit_rows(len(deviation))
-        medians = (
-            pd.Series(deviation[rows])
-            .where(lambda x: x > 0)
-            .groupby(queries.variable[rows])
-            .median()
-        )
+        positive = pd.Series(deviation[rows]).where(deviation[rows] > 0)
+        medians = positive.groupby(queries.variable[rows]).median()
         typical = medians.reindex(range(len(samples.table.variables))).fillna(1).to_numpy()
 
         def shrink_spread(own: np.ndarray, count: np.ndarray, variable: np.ndarray) -> np.ndarray:
@@ -65,14 +62,19 @@ class ResidualQuantiles:
         """Returns each query's "pinball" and "crps", in the data's units."""
         error = chunks.map_chunks(lambda x, y, s: (x - y) / s, self.value, point, self.spread)
         rows = _select_fit_rows(len(error))
-        errors = pd.Series(error[rows]).groupby(self.group[rows])
-        other_errors = {int(str(group)) ^ 1: part.to_numpy() for group, part in errors}
+        sample = error[rows]
+        other_errors = {key ^ 1: sample[x] for key, x in _find_groups(self.group[rows]).items()}
         losses = {}
         for name, (levels, factor) in LOSSES.items():
             quantiles = {group: np.quantile(x, levels) for group, x in other_errors.items()}
             score_chunk = functools.partial(_score_errors, quantiles, levels, factor)
             losses[name] = chunks.map_chunks(score_chunk, error, self.group, self.spread)
         return losses
+
+
+def _find_groups(group: Int[np.ndarray, " rows"]) -> dict[Any, Any]:
+    """Returns the rows of each group."""
+    return pd.Series(group).groupby(group).indices
 
 
 def _select_fit_rows(query_count: int) -> Int[np.ndarray, " selected"] | slice:
@@ -104,10 +106,9 @@ def _score_errors(
 ) -> Float[np.ndarray, " queries"]:
     """The loss is linear in the error between two quantiles, so it is interpolated exactly."""
     loss = np.empty(len(error))
-    for key, rows in pd.Series(error).groupby(group).indices.items():
-        knots = quantiles.get(
-            int(str(key)), np.zeros(len(levels))
-        )  # else it stays a point forecast
+    for key, rows in _find_groups(group).items():
+        # With no error in the other half, it stays a point forecast.
+        knots = quantiles.get(key, np.zeros(len(levels)))
         knot_losses = compute_pinball_loss(knots[:, None] - knots[None], levels)
         within = error[rows].clip(knots[0], knots[-1])
         # The levels are symmetric, so the slope beyond them all is 1/2.

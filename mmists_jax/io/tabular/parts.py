@@ -41,9 +41,8 @@ def read_parts(
     files: dict[object, Path] = {}
     store = BatchStore()
     is_list_of_tables = isinstance(sources, list | tuple) and not is_row_dicts(sources)
-    for index, source in enumerate(
-        cast(Sequence[Source], sources if is_list_of_tables else [sources])
-    ):
+    tables = cast(Sequence[Source], sources if is_list_of_tables else [sources])
+    for index, source in enumerate(tables):
         if not is_path(source):
             name = "the table" if source is sources else f"table {index + 1}"
             parts.append(read_batched_table(source, config, store, name))
