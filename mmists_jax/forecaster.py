@@ -45,8 +45,9 @@ class _ModelState:
 class Forecaster:
     """Forecasts irregular time series, from a table to a table.
 
-    A table is the path of a CSV or Parquet file, a DataFrame, or anything that exports Arrow. The
-    observations may also be a directory, a glob or a list of tables. Bad input raises `InputError`.
+    A table is the path of a CSV or Parquet file, a DataFrame, a list of dicts, or anything that
+    exports Arrow. The observations may also be a directory, a glob or a list of tables. Bad input
+    raises `InputError`.
 
     Args:
         config: Shipped config names or YAML files. Later ones override earlier ones.
@@ -60,8 +61,9 @@ class Forecaster:
             `history` limits how far the model looks back, unless `context` is "all".
             Columns: `id_column`, `time_column`, `variable_column`,
             `value_column`, `unit_column`, `text_column`, `ignore`, `as_variable`,
-            `id_from_file_name`. Task: `targets`, `known_future`, `static`, `description`, `stride`,
-            `time_unit`, `limit`. Splits: `split_by`, `cutoffs`, `group_column`, `split_column`.
+            `id_from_file_name`. Task: `targets`, `known_future`, `static`, `categorical`, `events`,
+            `event_interval`, `events_until`, `description`, `stride`, `time_unit`, `limit`.
+            Splits: `split_by`, `cutoffs`, `group_column`, `split_column`.
             Parsing: `date_order`, `decimal`, `encoding`, `bad_values`, `duplicates`, `note_dates`.
     """
 
@@ -144,12 +146,14 @@ class Forecaster:
         at: Source | None = None,
         every: Any = None,
         origin: Any = None,
+        variables: str | Sequence[str] | None = None,
         quantiles: Sequence[float] | None = None,
         thresholds: Mapping[str, float] | None = None,
         notes: Source | None = None,
         static_table: Source | None = None,
         mllm: bool = True,
         plot: StrPath | None = None,
+        plot_id: object = None,
         **options: Any,
     ) -> pd.DataFrame:
         """Returns a row for each id, time and variable, with the mean `forecast` and quantiles.
@@ -160,15 +164,17 @@ class Forecaster:
             table: The histories, and the plans of any known-future variables.
             at: A table of id, time and optionally variable to forecast. Give this or `every`.
             every: A step from the origin to the horizon, such as "1h", "B" or a pandas offset.
-            origin: The time before which histories end, a list of such times, or a table of id and
-                origin. Defaults to the column `origin` of `at`, or else to just after each id's
+            origin: The time before which histories end, "now", a list of times, or a table of id
+                and origin. Defaults to the column `origin` of `at`, or else to just after each id's
                 last observation.
+            variables: The targets to forecast. Defaults to all.
             quantiles: Levels between 0 and 1. Defaults to the columns `q0.1`, `q0.5` and `q0.9`.
             thresholds: A value for some variables. Adds `p_above`, the probability of exceeding it.
             notes: A table of id, time and text.
             static_table: A table with a row for each id.
             mllm: False uses the series branch alone.
-            plot: An image file for a figure of the first id.
+            plot: An image file for a figure of one id, with any thresholds.
+            plot_id: The id to draw. Defaults to the first.
             **options: Column and parsing options, where they differ from the fitted table's.
         """
         from mmists_jax.inference.prediction import predict_table
@@ -176,15 +182,19 @@ class Forecaster:
         outputs = OutputColumns.parse_options(quantiles, thresholds)
         tables = self._collect_tables(table, notes, static_table)
         inputs = self._get_state().model.prepare_prediction(tables, options, mllm)
-        forecasts = predict_table(inputs, outputs, at=at, every=every, origin=origin)
+        forecasts = predict_table(
+            inputs, outputs, at=at, every=every, origin=origin, variables=variables
+        )
         if plot is not None:
             from mmists_jax.reporting import forecast_figure, style
 
             task = inputs.pipeline.task
-            figure = forecast_figure.draw_table(forecasts, inputs.table, task, inputs.config)
+            figure = forecast_figure.draw_table(
+                forecasts, inputs.table, task, inputs.config, plot_id, thresholds=thresholds
+            )
             with write_atomically(parse_path(plot)) as scratch:
                 style.save_figure(figure, scratch)
-            log.info(f"Drew the first id's forecasts into {plot}.")
+            log.info(f"Drew one id's forecasts into {plot}.")
         return forecasts
 
     @use_keywords()
@@ -195,6 +205,7 @@ class Forecaster:
         *,
         id: object = None,
         variables: str | Sequence[str] | None = None,
+        thresholds: Mapping[str, float] | None = None,
         **options: Any,
     ) -> "Figure":
         """Returns a matplotlib figure of one id's forecasts, over its observations.
@@ -204,6 +215,7 @@ class Forecaster:
             table: The observations.
             id: The id to draw. Defaults to the first in `forecasts`.
             variables: What to draw. Defaults to the six that the id has the most rows of.
+            thresholds: A value for some variables, which is drawn as a line.
             **options: `static_table`, and column and parsing options, as in `predict`.
         """
         from mmists_jax.reporting.forecast_figure import draw_table
@@ -212,7 +224,7 @@ class Forecaster:
         model = self._state.model if self._state else _load_pretrained_model(self.config)
         inputs = model.prepare_prediction(tables, options, mllm=False)
         task = inputs.pipeline.task
-        return draw_table(forecasts, inputs.table, task, inputs.config, id, variables)
+        return draw_table(forecasts, inputs.table, task, inputs.config, id, variables, thresholds)
 
     @use_keywords()
     def evaluate(

@@ -22,15 +22,19 @@ def main() -> None:
         "--origin",
         metavar="TIME",
         nargs="+",
-        help="times, or a table of id and origin; default: just after each id's last observation",
+        help="times, now, or a table of id and origin; default: just after each id's last row",
+    )
+    parser.add_argument(
+        "--variables", nargs="+", action="extend", metavar="VARIABLE", help="default: all targets"
     )
     parser.add_output_table()
     parser.add_argument(
         "--plot",
         type=options.parse_path_argument,
         metavar="FILE",
-        help="a figure of the first id's forecasts",
+        help="a figure of one id's forecasts",
     )
+    parser.add_argument("--plot-id", metavar="ID", help="the id to draw; default: the first")
     arguments = parser.parse_args()
     data_options = options.get_data_options(arguments)
     if arguments.pretrained and "horizon" not in data_options:
@@ -56,11 +60,13 @@ def main() -> None:
         at=arguments.at,
         every=arguments.every,
         origin=origin,
+        variables=arguments.variables,
         quantiles=arguments.quantiles,
         thresholds=arguments.thresholds,
         notes=arguments.notes_table,
         mllm=not arguments.no_mllm,
         plot=arguments.plot,
+        plot_id=arguments.plot_id,
         **data_options,
     )
     write_table(forecasts, arguments.out)

@@ -179,7 +179,7 @@ def score_forecasts(forecasts: Forecasts, task: Task) -> dict[str, Any]:
     columns = dict(zip(map(format_quantile_column, DEFAULT_LEVELS), quantiles, strict=True))
     result = score_columns(columns | {"forecast": forecasts.point}, queries, task)
     if forecasts.has_distribution:
-        _add_loss(result, "crps", map_forecasts(_compute_crps, forecasts), queries, task)
+        add_loss(result, "crps", map_forecasts(_compute_crps, forecasts), queries, task)
         low, high = map_forecasts(lambda part: part.compute_quantiles([0.025, 0.975]), forecasts).T
         _add_coverage(result, "coverage_95", low, high, queries, task)
     return result
@@ -207,7 +207,7 @@ def score_columns(
         _add_coverage(result, "coverage", low, high, queries, task)
         if median is not None:
             loss = chunks.map_chunks(_compute_default_pinball, queries.value, low, median, high)
-            _add_loss(result, "pinball", loss, queries, task)
+            add_loss(result, "pinball", loss, queries, task)
     return result
 
 
@@ -223,13 +223,14 @@ def compute_quantile_loss(
     return compute_pinball_loss(error, levels)
 
 
-def _add_loss(
+def add_loss(
     result: dict[str, Any],
     name: str,
     loss: Float[np.ndarray, " queries"],
     queries: Queries,
     task: Task,
 ) -> None:
+    """Adds the mean of `loss` in score units to `result`, overall and for each variable."""
     by_variable = _average_by_variable(to_score_units(loss, queries, task), queries)
     result[name] = _average_variables(by_variable, task)
     for index, value in by_variable.items():

@@ -84,9 +84,7 @@ def test_pretrained_pickle_uses_shipped_prior():
     expected = Forecaster.load_pretrained(
         history=data.history, horizon=data.horizon, known_future=data.known_future
     )
-    pd.testing.assert_frame_equal(
-        *(one.predict(TABLE, **REQUEST) for one in (model, expected))
-    )
+    pd.testing.assert_frame_equal(*(one.predict(TABLE, **REQUEST) for one in (model, expected)))
 
 
 def test_first_prior_gives_recorded_forecasts():

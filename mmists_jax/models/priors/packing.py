@@ -13,6 +13,7 @@ from mmists_jax.data.task import CALENDAR_PERIOD_DAYS, Task
 from mmists_jax.models.priors.base import PriorEstimates
 from mmists_jax.models.priors.series import PriorOutput, Series
 from mmists_jax.runtime.devices import iterate_with_lookahead
+from mmists_jax.runtime.progress import create_progress_bar
 from mmists_jax.runtime.ragged import compute_offsets, expand_ranges
 
 # Series are padded to a longer shape that is in use, unless that adds more history slots than
@@ -124,6 +125,7 @@ def run_batches(
     hidden = np.empty((query_count, hidden_width), np.float16)
     # The next batch is packed and dispatched before this one's result is read.
     dispatched = ((batch, run_network(batch.inputs)) for batch in batches)
+    progress = create_progress_bar(total=query_count, unit="forecast", leave=False, delay=5)
     for batch, arrays in iterate_with_lookahead(dispatched, 1):
         output = PriorOutput(*jax.device_get(arrays))
         row, slot = np.nonzero(batch.layout.is_used)
@@ -133,4 +135,6 @@ def run_batches(
         spread = np.sinh(output.knots[row, slot].clip(-MAX_KNOT, MAX_KNOT))
         knots[query] = center[row, None] + scale[row, None] * spread
         hidden[query] = output.hidden[row, slot]
+        progress.update(len(query))
+    progress.close()
     return PriorEstimates(knots, hidden)
