@@ -107,6 +107,28 @@ def test_thirty_day_total_has_thirty_terms(zone, start, has_origin):
     assert total.loc[0, "forecast"] == pytest.approx(1500, rel=0.1)
 
 
+@pytest.mark.parametrize("origin", [None, "2025-03-01 00:00+01:00", "2025-03-01 14:20+01:00"])
+@pytest.mark.parametrize(
+    ("horizon", "interval", "expected"), [("30d", "1d", 30), ("6mo", "1mo", 6)]
+)
+def test_total_of_events_covers_whole_intervals(origin, horizon, interval, expected):
+    times = pd.date_range("2024-01-01", "2025-02-28 23:00", freq="6h", tz="Europe/Berlin")
+    model = Forecaster.load_pretrained(horizon=horizon, events=["minutes"], event_interval=interval)
+    trips = pd.DataFrame({"time": times, "minutes": 5.0})
+    end = "2025-03-01 00:00+01:00"
+    total = model.predict_aggregate(trips, every=interval, origin=origin, events_until=end)
+    assert total.loc[0, "time_count"] == expected
+    assert total.loc[0, "first_time"].month == 3
+
+
+def test_plot_draws_first_paths_of_chosen_series(model, table):
+    paths = model.sample_paths(table, every="1d", variables="walk", path_count=40)
+    (axes,) = model.plot(paths, table, id="unit-03").axes
+    lines = [line.get_ydata() for line in axes.lines if len(line.get_ydata()) == 6]
+    expected = paths.query("id == 'unit-03'").pivot(index="path", columns="time", values="value")
+    np.testing.assert_allclose(lines, expected[:30])
+
+
 def test_arbitrary_times_count_once_in_any_order(model, table):
     times = DAYS[29] + pd.to_timedelta(["100h", "5h", "37min", "5h"])
     at = pd.DataFrame({"id": "unit-02", "time": times, "variable": "walk"})
@@ -139,10 +161,10 @@ def test_variable_with_no_earlier_value_is_empty(model, table):
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [
-        ("sample_paths", {"path_count": 0}, "path_count= must be an integer of at least 1"),
+        ("sample_paths", {"path_count": 0}, "path_count= must be an integer from 1 to 100,000"),
         ("sample_paths", {"path_count": 2.5}, "not 2.5"),
         ("sample_paths", {"seed": None}, "seed= must be an integer"),
-        ("sample_paths", {"path_count": 10**9}, "the limit is 20,000,000"),
+        ("sample_paths", {"path_count": 100_000, "every": "12h"}, "the limit is 20,000,000"),
         ("predict_aggregate", {"statistic": "median"}, "statistic= is 'median', not one of"),
         ("predict_aggregate", {"thresholds": {"other": 1}}, "a threshold names 'other'"),
         ("predict_aggregate", {"every": "20s"}, "25,920 times, and the limit is 20,000"),
@@ -164,10 +186,15 @@ def test_commands_match_python(model, table, tmp_path):
     call_main("mmists_jax.paths", *common, "--path-count=4", "--seed=3")
     expected = model.sample_paths(table, every="2d", path_count=4, seed=3)
     pd.testing.assert_frame_equal(pd.read_parquet(out), expected)
-    options = ["--statistic=min", "--quantiles=0.25", "--threshold=walk=0"]
+    options = ["--statistic=min", "--quantiles=0.25", "--threshold=walk=0", "--variables=walk"]
     call_main("mmists_jax.aggregate", *common, *options)
     expected = model.predict_aggregate(
-        table, statistic="min", every="2d", quantiles=[0.25], thresholds={"walk": 0}
+        table,
+        statistic="min",
+        every="2d",
+        quantiles=[0.25],
+        thresholds={"walk": 0},
+        variables="walk",
     )
     pd.testing.assert_frame_equal(pd.read_parquet(out), expected)
 

@@ -16,6 +16,7 @@ def add_request_options(parser: options.Parser) -> None:
     parser.add_table("the histories", required=True)
     add_query_options(parser, "from the origin to the horizon")
     add_origin_option(parser)
+    add_variables_option(parser)
 
 
 def add_query_options(parser: options.Parser, grid_range: str) -> None:
@@ -35,7 +36,7 @@ def add_origin_option(parser: options.Parser) -> None:
         "--origin",
         metavar="TIME",
         nargs="+",
-        help="times, or a table of id and origin; default: just after each id's last observation",
+        help="times, now, or a table of id and origin; default: just after each id's last row",
     )
 
 

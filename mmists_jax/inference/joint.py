@@ -67,9 +67,8 @@ class JointForecasts:
         """Yields every series once, in blocks whose paths take little memory."""
         for series, queries in self.series.iterate_groups():
             value_count = path_count * (queries.shape[1] + BLOCK_OVERHEAD_TIME_COUNT)
-            for rows in chunks.iterate_slices(
-                len(series), max(1, BLOCK_VALUE_COUNT // value_count)
-            ):
+            series_count = max(1, BLOCK_VALUE_COUNT // value_count)
+            for rows in chunks.iterate_slices(len(series), series_count):
                 query = queries[rows]
                 marginals = _complete_knots(select_forecasts(self.marginals, query.ravel()))
                 yield SeriesBlock(series[rows], query, marginals, self.copula.select_queries(query))

@@ -26,6 +26,7 @@ from mmists_jax.io.tabular.request_reader import Request
 from mmists_jax.models.priors.long_context.copula_sampling import draw_normal_scores
 from mmists_jax.runtime.ragged import RowIndices, RowMask, find_run_starts
 
+MAX_PATH_COUNT = 100_000
 MAX_PATH_ROW_COUNT = 20_000_000
 
 
@@ -33,8 +34,8 @@ def sample_path_table(
     inputs: PredictionInput, path_count: int, seed: int, **query_options: Any
 ) -> pd.DataFrame:
     """Returns the result of `sample_paths`. `query_options` are those of `predict_table`."""
-    path_count = _parse_integer(path_count, "--path-count", minimum=1)
-    seed = _parse_integer(seed, "--seed", minimum=0)
+    path_count = _parse_integer(path_count, "--path-count", 1, MAX_PATH_COUNT)
+    seed = _parse_integer(seed, "--seed", 0, 2**64 - 1)
     outputs = OutputColumns.parse_options(None, None)
     request = _drop_repeats(prediction.prepare_request(inputs, outputs, **query_options))
     query_count = len(request.time)
@@ -83,10 +84,10 @@ def predict_aggregate_table(
     return pd.concat(tables).sort_index().reset_index(drop=True)
 
 
-def _parse_integer(value: object, option: str, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise InputError(f"{option} must be an integer of at least {minimum}, not {value!r}")
-    return int(value)
+def _parse_integer(value: object, option: str, minimum: int, maximum: int) -> int:
+    if isinstance(value, numbers.Integral) and minimum <= int(value) <= maximum:
+        return int(value)
+    raise InputError(f"{option} must be an integer from {minimum} to {maximum:,}, not {value!r}")
 
 
 def _select_rows(request: Request, rows: RowIndices | RowMask) -> Request:
@@ -132,12 +133,10 @@ def _draw_paths(
     values = np.empty((len(queries.time), path_count))
     for block in joint.iterate_blocks(path_count):
         first = block.query[:, 0]
-        noise = _SeriesNoise(
-            samples[queries.sample[first]], queries.variable[first], seed, path_count
-        )
-        values[block.query] = block.compute_values(
-            draw_normal_scores(block.copula, noise.draw_rows)
-        )
+        owners = samples[queries.sample[first]]
+        noise = _SeriesNoise(owners, queries.variable[first], seed, path_count)
+        scores = draw_normal_scores(block.copula, noise.draw_rows)
+        values[block.query] = block.compute_values(scores)
     return values
 
 
