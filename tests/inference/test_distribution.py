@@ -94,6 +94,16 @@ def test_small_series_among_large_is_forecast_as_alone(other_level):
     assert together["forecast"] == pytest.approx(0.6, abs=0.35)
 
 
+def test_intermittent_series_among_busier_ones_is_forecast_as_alone():
+    random = np.random.default_rng(6)
+    rare = {"rare": 12 * random.lognormal(0, 0.5, 60) * (random.random(60) < 0.1)}
+    busy = {index: 12.0 * random.poisson(2 * (ord(index) % 4), 60) for index in "abcefgijk"}
+    alone = predict_sales(load_model("zero-shot"), rare).loc["rare", "forecast"]
+    together = predict_sales(load_model("zero-shot"), rare | busy).loc["rare", "forecast"]
+    assert together == pytest.approx(alone, rel=0.1)
+    assert together < 2.5 * rare["rare"].mean()
+
+
 def test_id_with_only_zeros_is_not_certain_to_exceed_zero(model):
     series = {"closed": np.zeros(9), **{name: np.arange(90.0, 150) % 17 + 90 for name in "abcdef"}}
     forecast = predict_sales(model, series, thresholds={"sales": 0}).loc["closed"]

@@ -34,7 +34,7 @@ def compute_periodogram(
     size = math.ceil(math.sqrt(frequency_count))
     fine = FREQUENCY_STEP * np.arange(size, dtype=np.float32)
     coarse = MIN_SEARCHED_FREQUENCY + size * fine
-    coarse_waves = compute_waves(coarse[:, None] * time[None]) * signal[None, None]
+    coarse_waves = compute_waves(time[None] * coarse[:, None]) * signal[None, None]
     by_cosine, by_sine = (
         jnp.matmul(coarse_waves, wave, precision="highest")
         for wave in compute_waves(time[:, None] * fine[None])

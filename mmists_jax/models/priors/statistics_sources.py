@@ -30,6 +30,9 @@ MIN_ZERO_ROW_COUNT = 8
 SMALL_SERIES_FACTOR = 3
 # Its step then counts as at least this fraction of its magnitude, as rounding hides small steps.
 MIN_STEP_FRACTION = 0.1
+# A series with zeros cannot be rescaled, so from this many rows the next factor is enough.
+MIN_INTERMITTENT_ROW_COUNT = 50
+INTERMITTENT_SERIES_FACTOR = 2
 # A whole past is examined if it would be unlike the table with this many times the window's rows.
 PAST_ROW_FACTOR = 4
 
@@ -157,7 +160,9 @@ def _mark_mismatches(
     is_calm = MISMATCH_FACTOR * (maximum - minimum) < table_step
     is_calm &= row_count >= MIN_CALM_ROW_COUNT
     is_large = (table_step > 0) & (step > MISMATCH_FACTOR * table_step)
-    return np.asarray(is_small | is_tiny | is_calm | is_large)
+    is_intermittent = (minimum == 0) & (INTERMITTENT_SERIES_FACTOR * step < table_step)
+    is_intermittent &= row_count >= MIN_INTERMITTENT_ROW_COUNT
+    return np.asarray(is_small | is_tiny | is_calm | is_large | is_intermittent)
 
 
 def _compute_own_statistics(

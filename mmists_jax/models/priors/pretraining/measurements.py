@@ -37,7 +37,7 @@ def draw_measurements(sampler: SignalSampler, signal: Signal) -> Signal:
         baseline + jnp.exp(sampler.draw_log_trajectory()),
         _draw_rare_events(sampler, positive),
     ]
-    kind = table.draw_index(36, 33, 9, 6, 11, 3, 9, 2.5)
+    kind = table.draw_index(36, 33, 9, 6, 11, 3, 9, 6)
     value = jnp.stack(kinds)[kind]
 
     resolution = table.draw_log_uniform(0.03, 0.7) * jnp.where((kind == 3) | (kind == 6), 0.2, 1)
@@ -54,7 +54,9 @@ def draw_measurements(sampler: SignalSampler, signal: Signal) -> Signal:
 
 def _draw_rare_events(sampler: SignalSampler, intensity: Signal) -> Signal:
     """Zeros, apart from events whose size is fixed or varies. A history may have none."""
-    probability = sampler.table.draw_log_uniform(0.002, 0.2) * intensity
+    # Purchases and trips often have a steady rate, which the prior must learn to recognise.
+    intensity **= sampler.table.draw_uniform(-1, 2).clip(0, 1)
+    probability = sampler.table.draw_log_uniform(0.002, 0.9) * intensity
     spread = sampler.table.draw_uniform(-1, 1.2).clip(min=0)
     size = jnp.exp(spread * sampler.series.draw_normal(sampler.shape))
     return size * sampler.series.draw_bernoulli(probability, sampler.shape)
