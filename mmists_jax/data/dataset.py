@@ -21,6 +21,8 @@ from mmists_jax.runtime.ragged import RowMask, compute_offsets, expand_ranges
 MATCH_TOLERANCE = 0.06
 # Validation runs after every epoch, and holds all of its forecasts in memory.
 MAX_VALIDATION_TARGET_COUNT = 1_000_000
+# The prior forecasts each training target once, which would take hours on a huge table.
+MAX_TRAINING_TARGET_COUNT = 2_000_000
 UNUSED = len(splits.SPLITS)  # the split of the windows that a backtest withholds from a fold
 
 
@@ -48,12 +50,11 @@ class Dataset:
 
     def select_validation_samples(self) -> WindowSet:
         """What training validates on: the validation split, or a random part of a huge one."""
-        samples = self["val"]
-        fraction = MAX_VALIDATION_TARGET_COUNT / max(1, samples.count_rows("queries").sum())
-        if fraction >= 1:
-            return samples
-        count = math.ceil(fraction * len(samples))
-        return samples[np.sort(np.random.default_rng(0).choice(len(samples), count, False))]
+        return _sample_windows(self["val"], MAX_VALIDATION_TARGET_COUNT)
+
+    def select_training_samples(self, name: str, has_prior: bool) -> WindowSet:
+        """What a stage trains on: the split `name`, or with the prior a sample of a huge one."""
+        return _sample_windows(self[name], MAX_TRAINING_TARGET_COUNT if has_prior else math.inf)
 
     def get_query_indices(self, part: WindowSet) -> Int[np.ndarray, " queries"]:
         """The indices of `part`'s queries among all queries: an export's `query` column."""
@@ -93,6 +94,15 @@ class Dataset:
         statics = [values.tolist() for values in self.samples.table.statics.values()]
         parts = self.samples.digest, self.split.tobytes(), statics
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _sample_windows(samples: WindowSet, max_target_count: float) -> WindowSet:
+    """Returns all of `samples`, or a fixed random part with about `max_target_count` targets."""
+    fraction = max_target_count / max(1, samples.count_rows("queries").sum())
+    if fraction >= 1:
+        return samples
+    count = math.ceil(fraction * len(samples))
+    return samples[np.sort(np.random.default_rng(0).choice(len(samples), count, False))]
 
 
 def find_trained_windows(

@@ -10,6 +10,8 @@ from mmists_jax.training.origin_shifts import MAX_COPY_COUNT
 # A model that starts from the prior needs this fraction of the epochs.
 PRIOR_EPOCH_FRACTION = 0.4
 MIN_STALLED_EPOCH_COUNT = 10
+# With the prior, the validation error rarely falls again after this fraction of those epochs.
+PRIOR_STALLED_FRACTION = 0.5
 WARM_START_EPOCH_FRACTION = 0.2
 WARM_START_RATE_FRACTION = 0.4
 REFIT_RATE_FRACTION = 0.5
@@ -68,4 +70,5 @@ def build_refit_schedule(
 
 
 def _get_max_stalled_epoch_count(config: Config, epoch_count: int) -> int:
-    return config.train.patience or max(MIN_STALLED_EPOCH_COUNT, epoch_count // 3)
+    fraction = PRIOR_STALLED_FRACTION if config.model.prior else 1
+    return config.train.patience or int(fraction * max(MIN_STALLED_EPOCH_COUNT, epoch_count // 3))

@@ -108,7 +108,7 @@ class Stages:
 
     def build_first_trainer(self) -> Trainer:
         """Returns the trainer of new weights on the train split."""
-        schedule = self._build_full_schedule(self.dataset["train"])
+        schedule = self._build_full_schedule(self._select_samples("train"))
         weights = self.builder.network.initial
         store = self.stores.token_store
         return Trainer(self.builder, store, schedule, self.validation, weights, self.directory)
@@ -122,7 +122,7 @@ class Stages:
             message = "Too few new rows are held out to validate on, so the calibration is kept."
             selection = LastEpochSelection(inherited, message)
         return self._build_continuing_trainer(
-            self.dataset["train"],
+            self._select_samples("train"),
             self.builder.network.inherit_weights(parent.builder.network, parent.weights),
             parent.checkpoint | inherited,
             lambda samples: schedules.build_warm_start_schedule(config, samples, self._batch_size),
@@ -136,7 +136,7 @@ class Stages:
         arguments = first.schedule, first.progress.best_epoch
         message = "The refitted weights forecast; evaluate gives the scores from before the refit."
         return self._build_continuing_trainer(
-            self.dataset["all"],
+            self._select_samples("all"),
             first.progress.best_weights,
             self._load_best_checkpoint(),
             lambda samples: schedules.build_refit_schedule(
@@ -158,8 +158,9 @@ class Stages:
         """Windows from before a change in the data are left out, by this and every later stage."""
         change_time = float(checkpoint.get(CHANGE_TIME, -np.inf))
         samples = _select_later_windows(samples, change_time)
-        schedule = build_schedule(samples)
-        if (found := self._find_change_time(samples, weights, checkpoint)) is not None:
+        if (found := self._find_change_time(samples, weights, checkpoint)) is None:
+            schedule = build_schedule(samples)
+        else:
             change_time = found
             schedule = self._build_full_schedule(_select_later_windows(samples, found))
             log.warning(
@@ -211,6 +212,9 @@ class Stages:
     def validation(self) -> ValidationSelection:
         samples = self.dataset.select_validation_samples()
         return ValidationSelection(self.builder, samples, self.stores, self.metadata.baselines)
+
+    def _select_samples(self, split: str) -> WindowSet:
+        return self.dataset.select_training_samples(split, self.builder.config.model.prior)
 
     def _build_full_schedule(self, samples: WindowSet) -> TrainingSchedule:
         return schedules.build_full_schedule(self.builder.config, samples, self._batch_size)

@@ -170,3 +170,13 @@ def test_huge_validation_split_is_subsampled(rows, monkeypatch):
     monkeypatch.setattr(dataset_module, "MAX_VALIDATION_TARGET_COUNT", target_count / 4)
     selected = dataset.select_validation_samples().windows["index"]
     assert len(selected) == -(-len(index) // 4) and np.isin(selected, index).all()
+
+
+def test_huge_train_split_is_subsampled_only_for_prior(rows, monkeypatch):
+    dataset = load_dataset(DataConfig(**WINDOWS), rows)
+    index = dataset["train"].windows["index"]
+    target_count = dataset["train"].count_rows("queries").sum()
+    monkeypatch.setattr(dataset_module, "MAX_TRAINING_TARGET_COUNT", target_count / 4)
+    selected = dataset.select_training_samples("train", has_prior=True).windows["index"]
+    assert len(selected) == -(-len(index) // 4) and np.isin(selected, index).all()
+    assert len(dataset.select_training_samples("train", has_prior=False)) == len(index)
