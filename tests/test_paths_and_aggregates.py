@@ -112,7 +112,8 @@ def test_thirty_day_total_has_thirty_terms(zone, start, has_origin):
     ("horizon", "interval", "expected"), [("30d", "1d", 30), ("6mo", "1mo", 6)]
 )
 def test_total_of_events_covers_whole_intervals(origin, horizon, interval, expected):
-    times = pd.date_range("2024-01-01", "2025-02-28 23:00", freq="6h", tz="Europe/Berlin")
+    start = {"1d": "2025-02-05", "1mo": "2024-01-01"}[interval]
+    times = pd.date_range(start, "2025-02-28 23:00", freq="6h", tz="Europe/Berlin")
     model = Forecaster.load_pretrained(horizon=horizon, events=["minutes"], event_interval=interval)
     trips = pd.DataFrame({"time": times, "minutes": 5.0})
     end = "2025-03-01 00:00+01:00"
