@@ -7,6 +7,7 @@ nav:
   - quickstart.md
   - tables.md
   - guide.md
+  - paths.md
   - reference.md
   - api.md
   - method.md

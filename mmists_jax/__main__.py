@@ -9,6 +9,8 @@ COMMANDS = {
     "train": "train a model, refit it, or update it",
     "evaluate": "score a run beside simple baselines",
     "predict": "forecast, with a run or with the pretrained prior",
+    "paths": "draw joint futures of each series",
+    "aggregate": "forecast a total, a peak or an any-time risk over the horizon",
     "backtest": "train and score over several periods or folds of ids",
     "report": "write an HTML page on a run",
     "export": "write a table's windows for other methods",

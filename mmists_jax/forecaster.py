@@ -198,6 +198,95 @@ class Forecaster:
         return forecasts
 
     @use_keywords()
+    def sample_paths(
+        self,
+        table: Sources,
+        *,
+        at: Source | None = None,
+        every: Any = None,
+        origin: Any = None,
+        variables: str | Sequence[str] | None = None,
+        path_count: int = 500,
+        seed: int = 0,
+        notes: Source | None = None,
+        static_table: Source | None = None,
+        mllm: bool = True,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Returns joint futures, as rows of id, time, variable, `origin`, `path` and `value`.
+
+        Each time's values are draws from the distribution of `predict`, and the times of a series
+        are dependent. Variables, ids and origins are drawn independently of each other.
+
+        Args:
+            table: The histories, and the plans of any known-future variables.
+            at: The times to draw, as in `predict`. Give this or `every`.
+            every: A step from the origin to the horizon, as in `predict`.
+            origin: The time before which histories end, as in `predict`.
+            variables: The targets to draw. Defaults to all.
+            path_count: The number of paths of each series.
+            seed: Fixes the random numbers, together with each series' id, variable and origin.
+            notes: A table of id, time and text.
+            static_table: A table with a row for each id.
+            mllm: False uses the series branch alone.
+            **options: Column and parsing options, as in `predict`.
+        """
+        from mmists_jax.inference.joint_prediction import sample_path_table
+
+        tables = self._collect_tables(table, notes, static_table)
+        inputs = self._get_state().model.prepare_prediction(tables, options, mllm)
+        return sample_path_table(
+            inputs, path_count, seed, at=at, every=every, origin=origin, variables=variables
+        )
+
+    @use_keywords()
+    def predict_aggregate(
+        self,
+        table: Sources,
+        *,
+        statistic: str = "sum",
+        at: Source | None = None,
+        every: Any = None,
+        origin: Any = None,
+        variables: str | Sequence[str] | None = None,
+        quantiles: Sequence[float] | None = None,
+        thresholds: Mapping[str, float] | None = None,
+        notes: Source | None = None,
+        static_table: Source | None = None,
+        mllm: bool = True,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Returns a row for each id, origin and variable, with a statistic over the horizon.
+
+        It has the mean `forecast` and the quantiles. The columns `first_time`, `last_time` and
+        `time_count` say which times the statistic covers.
+
+        Args:
+            table: The histories, and the plans of any known-future variables.
+            statistic: "sum", "mean", "max" or "min".
+            at: The times to cover, as in `predict`. Give this or `every`.
+            every: The step between the times. The horizon includes only one of its two ends, so
+                "1d" gives a horizon of "30d" exactly 30 times.
+            origin: The time before which histories end, as in `predict`.
+            variables: The targets to forecast. Defaults to all.
+            quantiles: The levels to return, as in `predict`.
+            thresholds: A value for some variables. Adds `p_above`, the probability that the
+                statistic exceeds it, which for "max" is that of exceeding it at any of the times.
+            notes: A table of id, time and text.
+            static_table: A table with a row for each id.
+            mllm: False uses the series branch alone.
+            **options: Column and parsing options, as in `predict`.
+        """
+        from mmists_jax.inference.joint_prediction import predict_aggregate_table
+
+        outputs = OutputColumns.parse_options(quantiles, thresholds)
+        tables = self._collect_tables(table, notes, static_table)
+        inputs = self._get_state().model.prepare_prediction(tables, options, mllm)
+        return predict_aggregate_table(
+            inputs, outputs, statistic, at=at, every=every, origin=origin, variables=variables
+        )
+
+    @use_keywords()
     def plot(
         self,
         forecasts: Source,
@@ -211,7 +300,7 @@ class Forecaster:
         """Returns a matplotlib figure of one id's forecasts, over its observations.
 
         Args:
-            forecasts: The result of `predict` or `run_backtest`.
+            forecasts: The result of `predict`, `sample_paths` or `run_backtest`.
             table: The observations.
             id: The id to draw. Defaults to the first in `forecasts`.
             variables: What to draw. Defaults to the six that the id has the most rows of.
@@ -235,6 +324,7 @@ class Forecaster:
         split: str = "test",
         mllm: bool = True,
         thresholds: Mapping[str, float] | None = None,
+        aggregate: str | None = None,
         importance: bool = False,
         forecasts: Source | None = None,
         save_forecasts: StrPath | None = None,
@@ -248,6 +338,8 @@ class Forecaster:
             split: "train", "val", "test" or "all". Only "train" includes trained-on windows.
             mllm: False scores the series branch alone.
             thresholds: A value for some variables. Scores the probabilities of exceeding it.
+            aggregate: "sum", "mean", "max" or "min" also scores that statistic of each window's
+                targets. `thresholds` then apply to it.
             importance: True adds the rows of `compute_feature_importance`.
             forecasts: Another method's forecasts of the queries that `mmists_jax.export` wrote.
             save_forecasts: A CSV or Parquet file for the run's forecasts and their true values.
@@ -262,7 +354,9 @@ class Forecaster:
         if forecasts is not None and table is None:  # the run stores its files' parsing options
             options = {name: options[name] for name in options.keys() - parsing.keys()}
         scored = self.load_evaluation_data(table, notes, split=split, mllm=mllm, **options)
-        return evaluate_run(scored, outputs, importance, forecasts, parsing, save_forecasts)
+        return evaluate_run(
+            scored, outputs, importance, forecasts, parsing, save_forecasts, aggregate
+        )
 
     @use_keywords()
     def compute_feature_importance(

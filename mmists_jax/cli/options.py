@@ -179,8 +179,8 @@ class Parser(argparse.ArgumentParser):
             help=f"{description}; a directory, a glob or several files are read as one table",
         )
 
-    def add_output_table(self) -> None:
-        """Adds `--out`, and the options that choose the columns of the forecasts."""
+    def add_output_file(self) -> None:
+        """Adds `--out`."""
         self.add_argument(
             "--out",
             type=parse_path_argument,
@@ -188,6 +188,10 @@ class Parser(argparse.ArgumentParser):
             metavar="FILE",
             help="a .csv or .parquet file",
         )
+
+    def add_output_table(self) -> None:
+        """Adds `--out`, and the options that choose the columns of the forecasts."""
+        self.add_output_file()
         self.add_argument(
             "--quantiles", nargs="+", action="extend", metavar="LEVEL", help="default: 0.1 0.5 0.9"
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.histories import Queries
@@ -42,6 +42,11 @@ def map_forecasts(function: Callable[[Forecasts], Any], forecasts: Forecasts) ->
     return chunks.map_chunks(
         lambda *arrays: function(_rebuild(forecasts, iter(arrays))), *_list_arrays(forecasts)
     )
+
+
+def select_forecasts(forecasts: Forecasts, rows: Int[np.ndarray, " selected"]) -> Forecasts:
+    """Returns the forecasts of the queries at `rows`."""
+    return _rebuild(forecasts, (array[rows] for array in _list_arrays(forecasts)))
 
 
 def merge_forecasts(samples: WindowSet, parts: Sequence[tuple[SampleMask, Forecasts]]) -> Forecasts:

@@ -64,7 +64,10 @@ class Forecasts:
     def compute_quantiles(
         self, levels: Sequence[float] | np.ndarray = DEFAULT_LEVELS
     ) -> Float[np.ndarray, "queries levels"]:
-        """Returns the quantiles at `levels`, each strictly between 0 and 1."""
+        """Returns the quantiles at `levels`, each strictly between 0 and 1.
+
+        `levels` are shared by all queries, or have a row for each.
+        """
         if self.has_distribution or not set(levels) <= set(DEFAULT_LEVELS):
             self._require_distribution("other quantiles")
             quantiles = interpolate_knots(self.knots, levels)
@@ -72,7 +75,8 @@ class Forecasts:
             quantiles = self.knots[:, [DEFAULT_LEVELS.index(level) for level in levels]]
         if self.tails is not None:
             rows = self.tails[:, 1:3].any(axis=1)
-            quantiles[rows] = _extend_quantiles(quantiles[rows], levels, self.tails[rows])
+            row_levels = np.broadcast_to(levels, quantiles.shape)[rows]
+            quantiles[rows] = _extend_quantiles(quantiles[rows], row_levels, self.tails[rows])
         if self.grid is not None:
             rows = self.grid[:, 1] > 0
             quantiles[rows] = _round_to_grid(quantiles[rows], self.grid[rows])
@@ -127,11 +131,10 @@ class Forecasts:
 
 def _extend_quantiles(
     quantiles: Float[np.ndarray, "queries levels"],
-    levels: Sequence[float] | np.ndarray,
+    below: Float[np.ndarray, "queries levels"],
     tails: Float[np.ndarray, "queries 5"],
 ) -> Float[np.ndarray, "queries levels"]:
     value, low_rate, high_rate, low_size, high_size = tails.T[:, :, None]
-    below = np.asarray(levels)[None]
     above = 1 - below
     low = value - low_size * np.log(np.maximum(low_rate / below, 1))
     high = value + high_size * np.log(np.maximum(high_rate / above, 1))

@@ -16,7 +16,7 @@ KNOT_LEVELS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0
 LOW_KNOT, MEDIAN_KNOT, HIGH_KNOT = map(KNOT_LEVELS.index, DEFAULT_LEVELS)
 
 
-def compute_logits(levels: Sequence[float] | np.ndarray) -> Float[np.ndarray, " levels"]:
+def compute_logits(levels: Sequence[float] | np.ndarray) -> Float[np.ndarray, "*levels"]:
     """Returns log(p / (1 - p)) for each level p."""
     return np.asarray(np.log(np.divide(levels, np.subtract(1, levels))))
 
@@ -27,12 +27,16 @@ KNOT_LOGITS = compute_logits(KNOT_LEVELS)
 def interpolate_knots(
     knots: Float[np.ndarray, "queries knots"], levels: Sequence[float] | np.ndarray
 ) -> Float[np.ndarray, "queries levels"]:
-    """Returns the quantiles. They are exact at a knot, and between two equal knots."""
+    """Returns the quantiles. They are exact at a knot, and between two equal knots.
+
+    `levels` are shared by all queries, or have a row for each.
+    """
     logits = compute_logits(levels)
+    rows = slice(None) if logits.ndim == 1 else np.arange(len(knots))[:, None]
     start = (np.searchsorted(KNOT_LOGITS, logits, side="right") - 1).clip(min=0)
     segment = start.clip(max=len(KNOT_LOGITS) - 2)
     fraction = (logits - KNOT_LOGITS[start]) / np.diff(KNOT_LOGITS)[segment]
-    return np.asarray(knots[:, start] + fraction * (knots[:, segment + 1] - knots[:, segment]))
+    return np.asarray(knots[rows, start] + fraction * np.diff(knots)[rows, segment])
 
 
 def compute_exceedance(

@@ -26,12 +26,27 @@ def build_window_calendar(samples: WindowSet) -> CausalCalendar:
 
 def compute_horizon_ends(calendar: CausalCalendar, task: Task) -> RowFloats:
     """The last time within each origin's horizon, allowing for rounding and a day of 25 hours."""
+    end = calendar.shift_times(calendar.origin, task.durations[1])
+    end = np.maximum(end, _shift_by_local_horizon(calendar, task))
+    return end + _compute_tolerance(end, task)
+
+
+def compute_period_ends(calendar: CausalCalendar, task: Task) -> RowFloats:
+    """The exclusive end of each horizon as a period, which includes only one of its two ends."""
+    end = _shift_by_local_horizon(calendar, task)
+    return end + np.where(calendar.just_after, 1, -1) * _compute_tolerance(end, task)
+
+
+def _shift_by_local_horizon(calendar: CausalCalendar, task: Task) -> RowFloats:
+    """A horizon of whole days ends at the origin's local time of day."""
     horizon = task.durations[1]
-    end = calendar.shift_times(calendar.origin, horizon)
     if calendar.table.zones is not None and not (task.horizon % DAY or horizon.month_count):
-        days = Duration(task.horizon, day_count=int(task.horizon // DAY))
-        end = np.maximum(end, calendar.shift_times(calendar.origin, days))
-    return end + 1e-9 * task.horizon + 4 * np.spacing(abs(end))
+        horizon = Duration(task.horizon, day_count=int(task.horizon // DAY))
+    return calendar.shift_times(calendar.origin, horizon)
+
+
+def _compute_tolerance(end: RowFloats, task: Task) -> RowFloats:
+    return np.asarray(1e-9 * task.horizon + 4 * np.spacing(abs(end)))
 
 
 def compute_offset(time: RowFloats, task: Task) -> RowFloats:

@@ -1,6 +1,7 @@
 """Answering a request for forecasts, as a table."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from mmists_jax.errors import format_count, format_names
 from mmists_jax.inference.assembly import build_zero_shot_pipeline
 from mmists_jax.inference.pipeline import Pipeline
 from mmists_jax.io.tabular.outputs import OutputColumns, get_output_name
-from mmists_jax.io.tabular.request_reader import read_request
+from mmists_jax.io.tabular.request_reader import Request, read_request
 from mmists_jax.runtime import chunks
 
 log = logging.getLogger("mmists")
@@ -43,30 +44,56 @@ class PredictionInput(NamedTuple):
     training_rows: TrainingRows | None = None
 
 
+class RequestPart(NamedTuple):
+    """The samples of a request that one pipeline forecasts, and the row of each query."""
+
+    pipeline: Pipeline
+    samples: WindowSet
+    rows: Int[np.ndarray, " queries"]
+
+
 def predict_table(
     inputs: PredictionInput, outputs: OutputColumns, **query_options: Any
 ) -> pd.DataFrame:
     """Returns the result of `predict`. `query_options` are its `at`, `every` and `origin`."""
-    table, config, pipeline, training_rows = inputs
+    request = prepare_request(inputs, outputs, **query_options)
+    parts = [
+        _forecast_rows(pipeline, samples, inputs.config, outputs, rows)
+        for pipeline, samples, rows in iterate_request_parts(inputs, request)
+    ]
+    return pd.concat([request.keys, pd.concat(parts).sort_index()], axis=1)
+
+
+def prepare_request(
+    inputs: PredictionInput, outputs: OutputColumns, **query_options: Any
+) -> Request:
+    """Chooses the targets, checks `outputs` against them, and resolves the queries."""
+    table, config, pipeline, _ = inputs
     task = pipeline.task
     new_targets = _choose_new_targets(table, task, bool(pipeline.prior and not config.targets))
     outputs.check_variables((*task.targets, *new_targets))
-    request = read_request(table, task, config, new_targets=new_targets, **query_options)
+    return read_request(table, task, config, new_targets=new_targets, **query_options)
+
+
+def iterate_request_parts(inputs: PredictionInput, request: Request) -> Iterator[RequestPart]:
+    """Yields the queries of the model's variables, and then those that the prior takes alone."""
+    table, _, pipeline, training_rows = inputs
+    task = pipeline.task
     is_known = request.variable < len(task.variables)
-    parts = []
     if is_known.any():
         known = request.table.drop_new_variables(len(task.variables))
         samples, rows = request.cut_samples(known, task, is_known)
         warn_of_missing_inputs(samples, task, request.is_default_origin)
         if training_rows and not request.is_default_origin:
             warn_of_trained_targets(samples, task, *training_rows)
-        parts.append(_forecast_rows(pipeline, samples, config, outputs, rows))
+        _warn_of_outliers(samples, pipeline)
+        yield RequestPart(pipeline, samples, rows)
     if pipeline.prior and not is_known.all():
         task = task.model_copy(update={"variables": table.variables})
         samples, rows = request.cut_samples(request.table, task, ~is_known)
         zero_shot = build_zero_shot_pipeline(pipeline.prior.pretrained, task)
-        parts.append(_forecast_rows(zero_shot, samples, config, outputs, rows))
-    return pd.concat([request.keys, pd.concat(parts).sort_index()], axis=1)
+        _warn_of_outliers(samples, zero_shot)
+        yield RequestPart(zero_shot, samples, rows)
 
 
 def build_forecast_columns(
@@ -74,17 +101,22 @@ def build_forecast_columns(
 ) -> pd.DataFrame:
     """Returns each query's mean, quantiles and probability, with its origin and history count."""
     queries = forecasts.queries
-    table = samples.table
-    origin = to_time_column(
-        encode_origins(samples, task), samples.windows["record"], table.clock, table.zones
-    )
+    origin = build_origin_column(samples, task)
     columns: dict[str, Any] = outputs.compute_columns(forecasts, task.variables)
     columns[get_output_name("origin", config)] = origin.array.take(queries.sample)
-    columns["history_count"] = _count_history_rows(samples, queries, task)
+    columns["history_count"] = count_history_rows(samples, queries, task)
     return pd.DataFrame(columns)
 
 
-def _count_history_rows(
+def build_origin_column(samples: WindowSet, task: Task) -> pd.Series:
+    """Returns each sample's origin, in the type of the table's times."""
+    table = samples.table
+    return to_time_column(
+        encode_origins(samples, task), samples.windows["record"], table.clock, table.zones
+    )
+
+
+def count_history_rows(
     samples: WindowSet, queries: Queries, task: Task
 ) -> Int[np.ndarray, " queries"]:
     """The observations of each query's series that the model may read."""
@@ -107,17 +139,23 @@ def _forecast_rows(
 ) -> pd.DataFrame:
     """The columns of the samples' queries, indexed by their `rows` of the result."""
     forecasts = pipeline.compute_forecasts(samples)
-    _warn_of_outliers(samples.table, pipeline.outlier_filter.find_replaced_rows(samples))
+    warn_of_empty_forecasts(forecasts, pipeline.task)
+    return build_forecast_columns(samples, forecasts, pipeline.task, config, outputs).set_axis(rows)
+
+
+def warn_of_empty_forecasts(forecasts: Forecasts, task: Task) -> None:
+    """Logs which variables have NaN forecasts, if any do."""
     if (is_empty := np.isnan(forecasts.point)).any():
-        names = np.take(pipeline.task.variables, np.unique(forecasts.queries.variable[is_empty]))
+        names = np.take(task.variables, np.unique(forecasts.queries.variable[is_empty]))
         log.warning(
             f"{is_empty.sum():,} forecasts of {format_names(names)} are empty, as no id has a "
             "value of the variable before their origin."
         )
-    return build_forecast_columns(samples, forecasts, pipeline.task, config, outputs).set_axis(rows)
 
 
-def _warn_of_outliers(table: Table, rows: Int[np.ndarray, " outliers"]) -> None:
+def _warn_of_outliers(samples: WindowSet, pipeline: Pipeline) -> None:
+    table = samples.table
+    rows = pipeline.outlier_filter.find_replaced_rows(samples)
     if not len(rows):
         return
     last = table.observations.select_rows(rows[-1:])

@@ -24,6 +24,7 @@ from mmists_jax.io.tabular.numbers import parse_numbers
 from mmists_jax.io.tabular.origin_reader import read_keys
 from mmists_jax.io.tabular.outputs import OutputColumns, get_output_name
 from mmists_jax.io.tabular.raw_table import get_name_key
+from mmists_jax.reporting.path_figure import draw_paths, read_path_columns
 from mmists_jax.reporting.style import DisplayedFigure, apply_style
 from mmists_jax.runtime.ragged import RowFloats
 
@@ -43,15 +44,18 @@ def draw_table(
     variables: str | Sequence[str] | None = None,
     thresholds: Mapping[str, float] | None = None,
 ) -> Figure:
-    """Draws forecasts as `predict` and `run_backtest` return them."""
+    """Draws forecasts as `predict`, `sample_paths` and `run_backtest` return them."""
     raw_table = read_raw_table(forecasts, config, "the forecasts")
     table, record, time = read_keys(raw_table, table, config)
     variable_column = raw_table.require_column(config.get_column("variable"), "--variable-column")
     names = read_names(raw_table, variable_column, table.variables)
     variable = get_variable_indices(names.categories.tolist(), table.variables)[names.codes]
-    numbers = [raw_table.require_column("forecast", "from predict")]
-    numbers += filter(QUANTILE_COLUMN.fullmatch, raw_table.frame.columns)
-    rows = pd.DataFrame({name.lower(): parse_numbers(raw_table, name, ".")[0] for name in numbers})
+    if raw_table.find_column(get_output_name("path", config)):
+        rows = read_path_columns(raw_table, config)
+    else:
+        numbers = [raw_table.require_column("forecast", "from predict")]
+        numbers += filter(QUANTILE_COLUMN.fullmatch, raw_table.frame.columns)
+        rows = pd.DataFrame({x.lower(): parse_numbers(raw_table, x, ".")[0] for x in numbers})
     origin = pd.Series(time).groupby(record).transform("min").to_numpy()
     if column := raw_table.find_column(get_output_name("origin", config)):
         origin = read_keys(raw_table, table, dataclasses.replace(config, time_column=column))[2]
@@ -138,8 +142,13 @@ def draw_forecasts(
                 axes.plot(x[is_later], series.value[is_later], "x", c="C3", ms=4, label="observed")
         own_rows = rows[rows["variable"] == variable]
         for _, window in own_rows.groupby("origin"):
-            _draw_window(axes, to_axis(window["time"].to_numpy()), window)
-        shown = own_rows.drop(columns=["time", "variable", "origin"]).to_numpy().ravel()
+            draw_window = draw_paths if "path" in window else _draw_window
+            draw_window(axes, to_axis(window["time"].to_numpy()), window)
+        shown = (
+            own_rows[rows.columns.difference(["time", "variable", "origin", "path"])]
+            .to_numpy()
+            .ravel()
+        )
         if name in thresholds:
             axes.axhline(thresholds[name], color="C1", ls="--", lw=1, label="threshold")
             shown = np.append(shown, thresholds[name])

@@ -117,6 +117,7 @@ def format_result(result: dict[str, Any]) -> str:
     tables = [_render_table(overall), *compared, _render_table(by_variable)]
     parts = [format_summary_line(result), *tables, SKILL_LEGEND]
     parts += [format_threshold(*item) for item in result.get("thresholds", {}).items()]
+    parts += [format_aggregate(result["aggregate"])] if "aggregate" in result else []
     if "importance" in result:
         rows = {row["feature"]: row for row in result["importance"]}
         columns = {name: name for name in ("kind", "importance", "low", "high", "relative")}
@@ -135,6 +136,23 @@ def format_threshold(variable: str, scores: dict[str, Any]) -> str:
         f"{scores['base_rate_brier']:.4g} for that base rate; lower is better.\n"
         + _format_table(rows, columns).to_string()
     )
+
+
+def format_aggregate(scores: dict[str, Any]) -> str:
+    """Returns the text on `result["aggregate"]`, with each threshold beside its logistic fit."""
+    statistic = scores["statistic"]
+    columns = {"targets": "targets", "mae": "MAE", "crps": "CRPS", "coverage": "80% coverage"}
+    rows = {"mmists": scores, "last value": scores["last_value"]}
+    rows |= {f"mmists: {name}": row for name, row in scores["per_variable"].items()}
+    parts = [
+        f"The {statistic} of each variable's targets in a window:\n"
+        + _render_table(_format_table(rows, columns))
+    ]
+    for name, events in scores["thresholds"].items():
+        rows = {"mmists": events, "logistic fit to the last value": events["logistic"]}
+        comparison = _format_table(rows, {"brier": "Brier", "auroc": "AUROC"})
+        parts += [format_threshold(f"The {statistic} of {name}", events), _render_table(comparison)]
+    return "\n\n".join(parts)
 
 
 def format_fold_scores(scores: list[dict[str, Any]]) -> str:

@@ -16,6 +16,8 @@ COMMANDS = [
         f"mmists_jax.{name}"
         for name in ("train", "evaluate", "predict", "backtest", "report", "export", "study")
     ),
+    "mmists_jax.paths",
+    "mmists_jax.aggregate",
 ]
 
 
