@@ -52,8 +52,12 @@ def iterate_layouts(
     shapes: Sequence[BatchShape],
     counts: Int[np.ndarray, " series"],
     query_series: Int[np.ndarray, " queries"],
+    max_padding: int = COMPILATION_SLOT_COUNT,
 ) -> Iterator[BatchLayout]:
-    """Groups series of `counts` observations into batches. `shapes` have increasing lengths."""
+    """Groups series of `counts` observations into batches. `shapes` have increasing lengths.
+
+    A shape's series join a longer shape if that adds fewer than `max_padding` history slots.
+    """
     order = np.argsort(query_series, kind="stable")
     offsets = compute_offsets(np.bincount(query_series))
     shape_index = np.searchsorted([shape.length for shape in shapes[:-1]], counts)
@@ -61,7 +65,7 @@ def iterate_layouts(
         is_shape = shape_index == index
         longer = shape_index[shape_index > index]
         target = longer.min() if len(longer) else index
-        if is_shape.sum() * (shapes[target].length - shape.length) < COMPILATION_SLOT_COUNT:
+        if is_shape.sum() * (shapes[target].length - shape.length) < max_padding:
             shape_index[is_shape] = target
     for index, (row_count, length, query_count) in enumerate(shapes):
         part_counts = -(-np.diff(offsets) // query_count) * (shape_index == index)

@@ -36,10 +36,11 @@ PAST_ROW_FACTOR = 4
 
 @runtime_checkable
 class StatisticsSource(Protocol):
-    """Gives series the statistics of their variable. No row from the origin on may affect them."""
+    """Gives series the statistics of their variable. A forecast's may use no row from `end` on."""
 
-    # A variable whose values are all equal is forecast as constant from this many rows.
-    min_constant_row_count: ClassVar[int]
+    @property
+    def min_constant_row_count(self) -> int:
+        """A variable whose values are all equal is forecast as constant from this many rows."""
 
     def compute_statistics(
         self,
@@ -93,6 +94,26 @@ class PastStatistics:
             table.cache[key] = _PrefixSummaries(table.observations, len(table.variables), history)
         past = table.cache[key].summarise_prefixes(variable, end)
         return past if self.fallback is None else _fill_empty_rows(past, self.fallback[variable])
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeTableStatistics:
+    """Those of `source` at the table's end. Only estimates that use later rows may have them."""
+
+    source: StatisticsSource
+
+    @property
+    def min_constant_row_count(self) -> int:
+        return self.source.min_constant_row_count
+
+    def compute_statistics(
+        self,
+        table: Table,
+        history: float,
+        variable: Int[np.ndarray, " series"],
+        end: Float[np.ndarray, " series"],
+    ) -> Float[np.ndarray, "series columns"]:
+        return self.source.compute_statistics(table, history, variable, np.full_like(end, np.inf))
 
 
 def select_series_statistics(

@@ -50,14 +50,15 @@ class LongContextPrior:
         layouts = packing.iterate_layouts(SHAPES, rows.stop - rows.start, series.query_series)
         batches = (pack_contexts(series, rows, layout) for layout in layouts)
         return packing.run_batches(
-            self._compute_marginals, batches, len(series.query_series), self.hidden_width
+            self.compute_marginals, batches, len(series.query_series), self.hidden_width
         )
 
     def run_network(self, contexts: Context) -> ContextOutput:
         """Returns all of the network's outputs, the copula's included, for a packed batch."""
         return ContextOutput(*self._forward(self._parameters, contexts))
 
-    def _compute_marginals(self, contexts: Context) -> Sequence[Any]:
+    def compute_marginals(self, contexts: Context) -> Sequence[Any]:
+        """Returns the fields of `PriorOutput` for a packed batch."""
         return self.run_network(contexts)[: len(PriorOutput._fields)]
 
 
