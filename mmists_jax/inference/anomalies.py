@@ -27,6 +27,8 @@ from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask
 
 # A reading with a lower p-value is a suspect, whatever `significance` is.
 SUSPECT_P_VALUE = 0.01
+# Fewer other readings of a variable say nothing of its spread.
+MIN_EVIDENCE_COUNT = 3
 FOLD_COUNT = 5
 # Its multiples spread evenly over the folds, so that no fold hides one phase of a cycle.
 GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -149,11 +151,14 @@ def _judge_rows(
                 p_value[indices] = compute_p_values(forecasts)
 
     no_row = np.zeros(len(rows), bool)
-    run_pass(~no_row, no_row, scheme.short_contexts)
+    # Statistics that need no rows of this table, as a run's do, also suffice for a first reading.
+    min_count = min(MIN_EVIDENCE_COUNT, estimator.statistics.min_constant_row_count)
+    has_evidence = scheme.sum_evidence(rows, np.ones(len(rows))) >= min_count
+    run_pass(has_evidence, no_row, scheme.short_contexts)
     exponent = _fit_exponents(rows, p_value, scheme)
     is_suspect = p_value**exponent < SUSPECT_P_VALUE
     is_neighbour = _mark_neighbours(rows.record, is_suspect, scheme.neighbour_offsets)
-    run_pass(is_neighbour, is_suspect, scheme.short_contexts)
+    run_pass(is_neighbour & has_evidence, is_suspect, scheme.short_contexts)
     run_pass(p_value**exponent < SUSPECT_P_VALUE, no_row, scheme.long_contexts)
     return expected, p_value**exponent
 
@@ -224,7 +229,9 @@ def compute_p_values(forecasts: Forecasts) -> Float[np.ndarray, " queries"]:
     is_high = value > knots[:, -1]
     excess = np.where(is_high, value - knots[:, -1], knots[:, 0] - value) - margin
     spread = np.where(is_high, knots[:, -1] - knots[:, HIGH_KNOT], knots[:, LOW_KNOT] - knots[:, 0])
-    scale = np.maximum(spread / (KNOT_LOGITS[-1] - KNOT_LOGITS[HIGH_KNOT]), margin)
-    ratio = np.divide(excess, scale, out=np.full(len(value), np.inf), where=excess > 0)
+    scale = np.maximum(spread / (KNOT_LOGITS[-1] - KNOT_LOGITS[HIGH_KNOT]), 2 * margin)
+    ratio = np.divide(
+        excess, scale, out=np.full(len(value), np.inf), where=(excess > 0) & (scale > 0)
+    )
     pareto = KNOT_LEVELS[0] * (1 + TAIL_SHAPE * ratio) ** (-1 / TAIL_SHAPE)
     return np.minimum(1, 2 * np.maximum(np.minimum(at_least, at_most), pareto))

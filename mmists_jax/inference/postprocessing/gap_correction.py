@@ -60,7 +60,7 @@ class GapCorrection:
         problem = terms / scale[:, None], target / scale
 
         def weigh_trials(index: int) -> Float[np.ndarray, " trials"]:
-            return np.where(variable == index, 1, min(1, POOLED_TRIAL_COUNT / len(variable)))
+            return np.where(variable == index, 1.0, min(1, POOLED_TRIAL_COUNT / len(variable)))
 
         for index in range(variable_count):
             weights[index] += fit_median_regression(*problem, weigh_trials(index), WEIGHT_PENALTY)
