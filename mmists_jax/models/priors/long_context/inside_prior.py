@@ -19,8 +19,6 @@ from mmists_jax.runtime.ragged import RowIndices
 
 # Pretraining hides observations only among this many of a context's newest.
 MAX_INSIDE_RANK = MAX_CONTEXT_LENGTH // 2
-# A request makes many calls with few contexts each, in which a full batch would be mostly padding.
-SMALL_SHAPES = tuple(shape._replace(row_count=shape.row_count // 8) for shape in SHAPES)
 
 
 class TwoSidedContexts(NamedTuple):
@@ -88,7 +86,7 @@ class InsidePrior:
         series = dataclasses.replace(series, samples=by_id)
         # Padding to a longer shape changes an estimate, so the other series must not decide it.
         layouts = packing.iterate_layouts(
-            SMALL_SHAPES, rows.stop - rows.start, series.query_series, max_padding=0
+            SHAPES, rows.stop - rows.start, series.query_series, max_padding=0
         )
         batches = (pack_contexts(series, rows, layout) for layout in layouts)
         estimates = packing.run_batches(
