@@ -37,7 +37,7 @@ MAX_BURST_LENGTH = 4
 MIN_BURST_JUMP_FACTOR = 3
 # Of the generalised Pareto tails beyond the outermost knots. Real errors are not exponential.
 TAIL_SHAPE = 0.2
-# A reading that differs from a knot by this fraction of its magnitude equals it, as in float32.
+# A reading that differs from a knot by this fraction of the knots' range equals it.
 VALUE_TOLERANCE = 1e-6
 # A calibration exponent of 1 counts as this many readings. A reading's surprise counts up to this.
 UNCALIBRATED_READING_COUNT = 30
@@ -222,7 +222,7 @@ def compute_p_values(forecasts: Forecasts) -> Float[np.ndarray, " queries"]:
     knots = forecasts.knots
     value = forecasts.queries.value
     half_step = 0 * value if forecasts.grid is None else forecasts.grid[:, 1] / 2
-    margin = np.maximum(half_step, VALUE_TOLERANCE * np.maximum(abs(value), np.ptp(knots, axis=1)))
+    margin = np.maximum(half_step, VALUE_TOLERANCE * np.ptp(knots, axis=1))
     at_least = unbounded.compute_exceedance(np.nextafter(value - margin, -np.inf))
     at_most = 1 - unbounded.compute_exceedance(value + margin)
 

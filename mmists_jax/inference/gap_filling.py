@@ -60,7 +60,8 @@ def _mark_scattered(random: np.random.Generator, segment: RowIndices, _: RowIndi
 
 def _mark_runs(random: np.random.Generator, segment: RowIndices, position: RowIndices) -> RowMask:
     sizes = np.bincount(segment)
-    lengths = np.exp(random.uniform(*np.log(RUN_LENGTH_RANGE), len(sizes)))
+    low, high = np.log(RUN_LENGTH_RANGE)
+    lengths = np.exp(random.uniform(low, high, len(sizes)))
     lengths = np.minimum(lengths, sizes / 2).astype(int)
     starts = (1 + random.random(len(sizes)) * (sizes - lengths - 1)).astype(int)
     offset = position - starts[segment]

@@ -26,7 +26,11 @@ def write_anomaly_figure(readings: pd.DataFrame, config: DataConfig, path: Path)
 @apply_style
 def draw_anomalies(readings: pd.DataFrame, config: DataConfig) -> Figure:
     """Draws the result of `detect_anomalies`, with a panel for each of the worst series."""
-    keys = [name for name in map(config.get_column, ("id", "variable")) if name in readings]
+    keys = [
+        name
+        for name in (config.get_column("id"), config.get_column("variable"))
+        if name in readings
+    ]
     series = readings.groupby(keys, sort=False)
     counts = series["is_anomaly"].sum().to_numpy()
     drawn = np.argsort(-counts, stable=True)[:MAX_PANEL_COUNT]

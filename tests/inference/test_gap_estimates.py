@@ -98,6 +98,8 @@ def test_p_values_are_two_sided_and_keep_falling_in_the_tails():
     np.testing.assert_allclose(p_value[:3], [1, 0.2, 0.02], rtol=1e-3)
     assert (np.diff(p_value) < 0).all()
     assert p_value[-1] > 0
+    shifted = compute_p_values(np.add(values, 1e9), NORMAL_KNOTS + 1e9)
+    np.testing.assert_allclose(shifted, p_value, rtol=1e-3)
 
 
 def test_p_values_count_whole_masses_and_grid_steps():
