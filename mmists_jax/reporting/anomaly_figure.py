@@ -15,6 +15,7 @@ from mmists_jax.runtime.filesystem import write_atomically
 MAX_PANEL_COUNT = 4
 # An anomaly further than this many ranges from the other readings is drawn at the panel's edge.
 MAX_RANGE_COUNT = 1
+MAX_LABEL_COUNT = 5  # of the values at the edge
 
 
 def write_anomaly_figure(readings: pd.DataFrame, config: DataConfig, path: Path) -> None:
@@ -62,6 +63,6 @@ def _draw_series(axes: Axes, rows: pd.DataFrame, config: DataConfig) -> None:
     axes.plot(time, rows["expected"], color="C0", lw=0.8, label="expected")
     axes.plot(time[~is_anomaly], value[~is_anomaly], ".", color="0.3", ms=2, label="reading")
     axes.plot(time[is_anomaly], shown[is_anomaly], "x", color="C3", ms=6, label="anomaly")
-    for row in rows.index[shown != value]:
+    for row in value[shown != value].drop_duplicates().index[:MAX_LABEL_COUNT]:
         point = time[row], shown[row]
         axes.annotate(f"{value[row]:g}", point, (5, -3), textcoords="offset points", color="C3")

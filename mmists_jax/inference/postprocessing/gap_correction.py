@@ -16,6 +16,8 @@ from mmists_jax.inference.interpolation import CrossRegression, Gaps, fit_median
 # Of the line's difference from the prior's median, the spline's bend, and the cross regression.
 DEFAULT_WEIGHTS = np.array([0.4, 0.0, 0.5])
 WEIGHT_PENALTY = 3
+# A term beyond this many ranges of the prior's knots comes from a gross error, such as -999.
+MAX_TERM_RANGE_COUNT = 5
 # All the other variables' trials count as this many of a variable's own.
 POOLED_TRIAL_COUNT = 60
 # A spread factor of 1 counts as this many trials.
@@ -103,7 +105,9 @@ def compute_terms(
         gaps.compute_bends(rows, queries.time),
         regression.predict(rows, queries, gaps),
     ]
-    return np.where(gaps.is_inside[:, None], np.column_stack(terms), 0)
+    stacked = np.column_stack(terms)
+    is_plausible = abs(stacked).max(axis=1) <= MAX_TERM_RANGE_COUNT * np.ptp(knots, axis=1)
+    return np.where((gaps.is_inside & is_plausible)[:, None], stacked, 0)
 
 
 def _compute_shifts(
@@ -111,6 +115,6 @@ def _compute_shifts(
     weights: Float[np.ndarray, "queries 3"],
     knots: Float[np.ndarray, "queries knots"],
 ) -> Float[np.ndarray, " queries"]:
-    """A shift is limited to the knots' range, as a line may pass through a gross error."""
+    """A shift is limited to the knots' range, as the simple estimates resist no outlier."""
     limit = np.ptp(knots, axis=1)
     return np.asarray((terms * weights).sum(axis=1).clip(-limit, limit))
