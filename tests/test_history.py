@@ -206,6 +206,17 @@ def test_bad_arguments_are_named(method, options, message):
         getattr(Forecaster.load_pretrained(), method)(build_walks(1), **options)
 
 
+def test_event_sums_are_examined_and_not_imputed():
+    counts = np.where(np.arange(28) == 20, 60, np.random.default_rng(0).poisson(4, 28))
+    days = pd.date_range("2025-02-01 09:00", periods=28)
+    table = pd.DataFrame({"time": days.repeat(counts), "sales": 1.0})
+    model = Forecaster.load_pretrained(events=["sales"], event_interval="1d")
+    readings = model.detect_anomalies(table, significance=0.001)
+    assert readings["value"][readings["is_anomaly"]].tolist() == [60]
+    with pytest.raises(InputError, match="have no gaps"):
+        model.impute(table, every="1d")
+
+
 def test_fitted_embeddings_have_fixed_columns_and_ignore_later_rows(fitted, vitals):
     origins = vitals.groupby("id")["time"].median().head(5).rename("origin")
     table = vitals[vitals["id"].isin(origins.index)]

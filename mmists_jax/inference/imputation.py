@@ -10,6 +10,7 @@ from mmists_jax.data.histories import Queries
 from mmists_jax.data.levels import KNOT_LEVELS
 from mmists_jax.data.origins import compute_offset
 from mmists_jax.data.table import Observations
+from mmists_jax.errors import InputError, format_names
 from mmists_jax.inference.gap_filling import fill_gaps
 from mmists_jax.inference.series_estimator import SeriesEstimator
 from mmists_jax.io.tabular.files import Source
@@ -23,6 +24,11 @@ def impute_table(
     """Returns the result of `impute`, whose arguments `at` and `every` are."""
     table = estimator.table
     task = estimator.task
+    if events := [name for name in task.targets if name in table.events]:
+        raise InputError(
+            f"the sums of {format_names(events)} have no gaps, as an interval with no event counts "
+            "as 0; name other --variables"
+        )
     outputs.check_variables(task.targets)
     keys, record, time, variable = read_imputation_request(table, task, estimator.config, at, every)
     rows = table.series_rows

@@ -52,7 +52,8 @@ class SeriesEstimator:
         """
         given = self.task.targets if variables is None else variables
         names = tuple(dict.fromkeys(np.ravel(np.array(given, str)).tolist()))
-        measured = [name for name in self.task.variables if name not in self.task.known_future]
+        inputs = {*self.table.known_future, *self.table.indicator_variables}
+        measured = [name for name in self.task.variables if name not in inputs]
         if not names or not set(names) <= set(measured):
             raise InputError(
                 f"--variables is {variables!r}, and must name some of {format_names(measured)}"

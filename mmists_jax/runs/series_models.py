@@ -47,8 +47,9 @@ def build_estimator(
     if is_causal:
         table = read_histories(config, tables, None)
     else:
-        # Reading requires a horizon, but its value matters only once the table is known.
-        table = read_histories(dataclasses.replace(config, horizon="1"), tables, None)
+        # Reading requires a horizon, and checks only that it holds an interval of events.
+        provisional = dataclasses.replace(config, horizon=config.event_interval or "1")
+        table = read_histories(provisional, tables, None)
         config = dataclasses.replace(
             config, horizon=_infer_horizon(table), history=None, stride=None
         )
