@@ -169,6 +169,13 @@ def test_very_short_series_has_no_anomaly(model, values, causal):
     assert result["p_value"].notna().any() == (len(values) > 3)
 
 
+def test_causal_readings_are_not_judged_before_any_step_is_known(model):
+    start = np.random.default_rng(0).normal(40, 0.3, (10, 1))
+    table = build_frame(build_ids(10), TIMES[:2], start + np.array([[0, 9]]))
+    assert model.detect_anomalies(table, causal=True)["p_value"].isna().all()
+    assert model.detect_anomalies(table)["p_value"].notna().all()
+
+
 def test_causal_results_ignore_later_rows(model):
     table = pd.concat([build_walks(3), build_walks(3, seed=1).assign(variable="flow")])
     table.loc[[11, 19, 20, 52], "value"] *= 3

@@ -151,9 +151,7 @@ def _judge_rows(
                 p_value[indices] = compute_p_values(forecasts)
 
     no_row = np.zeros(len(rows), bool)
-    # Statistics that need no rows of this table, as a run's do, also suffice for a first reading.
-    min_count = min(MIN_EVIDENCE_COUNT, estimator.statistics.min_constant_row_count)
-    has_evidence = scheme.sum_evidence(rows, np.ones(len(rows))) >= min_count
+    has_evidence = _mark_rows_with_evidence(estimator, rows, scheme)
     run_pass(has_evidence, no_row, scheme.short_contexts)
     exponent = _fit_exponents(rows, p_value, scheme)
     is_suspect = p_value**exponent < SUSPECT_P_VALUE
@@ -161,6 +159,17 @@ def _judge_rows(
     run_pass(is_neighbour & has_evidence, is_suspect, scheme.short_contexts)
     run_pass(p_value**exponent < SUSPECT_P_VALUE, no_row, scheme.long_contexts)
     return expected, p_value**exponent
+
+
+def _mark_rows_with_evidence(
+    estimator: SeriesEstimator, rows: Observations, scheme: Scheme
+) -> RowMask:
+    """Whether the variable's spread is known, and after a series' first row, the size of a step."""
+    if not estimator.statistics.min_constant_row_count:  # a run's statistics need no further rows
+        return np.ones(len(rows), bool)
+    is_first = np.diff(rows.record, prepend=-1) != 0
+    has_spread = scheme.sum_evidence(rows, np.ones(len(rows))) >= MIN_EVIDENCE_COUNT
+    return has_spread & (is_first | (scheme.sum_evidence(rows, 1.0 * ~is_first) > 0))
 
 
 def _fit_exponents(rows: Observations, p_value: RowFloats, scheme: Scheme) -> RowFloats:
