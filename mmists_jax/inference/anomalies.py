@@ -78,9 +78,9 @@ class TwoSidedScheme:
     def iterate_folds(
         self, rows: Observations, is_judged: RowMask
     ) -> Iterator[tuple[RowMask, RowMask]]:
-        # A burst's readings share a fold, or each would confirm the next.
+        # A burst's readings share a fold, or each would confirm the next. Units are numbered across
+        # series, so that no fold hides the same visit of every id.
         unit = np.cumsum(~mark_burst_continuations(rows))
-        unit -= unit[rows.locate_rows(rows.record, -np.inf)]
         fold = (unit * GOLDEN_RATIO % 1 * FOLD_COUNT).astype(int)
         for index in range(FOLD_COUNT):
             is_in_fold = is_judged & (fold == index)
