@@ -7,6 +7,7 @@ nav:
   - quickstart.md
   - tables.md
   - guide.md
+  - history.md
   - reference.md
   - api.md
   - method.md

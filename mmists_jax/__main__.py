@@ -9,6 +9,9 @@ COMMANDS = {
     "train": "train a model, refit it, or update it",
     "evaluate": "score a run beside simple baselines",
     "predict": "forecast, with a run or with the pretrained prior",
+    "impute": "fill gaps in a table's series",
+    "anomalies": "flag the readings that do not fit their series",
+    "embeddings": "write features of each id's history, for other models",
     "backtest": "train and score over several periods or folds of ids",
     "report": "write an HTML page on a run",
     "export": "write a table's windows for other methods",
@@ -16,6 +19,8 @@ COMMANDS = {
     "pretrain": "make the prior's weights",
     "demo": "write generated tables to try these on",
 }
+# The commands whose module is not `mmists_jax.COMMAND`.
+MODULES = {"extract": "embed.extract", "embeddings": "mmists_jax.compute_embeddings"}
 
 
 def main() -> None:
@@ -26,8 +31,7 @@ def main() -> None:
         commands.add_parser(name, help=description)
     command = parser.parse_args(sys.argv[1:2]).command
     del sys.argv[1]
-    package = "embed" if command == "extract" else "mmists_jax"
-    runpy.run_module(f"{package}.{command}", run_name="__main__")
+    runpy.run_module(MODULES.get(command, f"mmists_jax.{command}"), run_name="__main__")
 
 
 if __name__ == "__main__":

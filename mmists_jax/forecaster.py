@@ -198,6 +198,108 @@ class Forecaster:
         return forecasts
 
     @use_keywords()
+    def impute(
+        self,
+        table: Sources,
+        *,
+        at: Source | None = None,
+        every: Any = None,
+        variables: str | Sequence[str] | None = None,
+        quantiles: Sequence[float] | None = None,
+        thresholds: Mapping[str, float] | None = None,
+        static_table: Source | None = None,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Returns `predict`'s estimates at times within the series, from the rows on both sides.
+
+        Where the table has a value, `is_observed` is true, and the estimates equal that value.
+
+        Args:
+            table: The observations.
+            at: A table of id, time and optionally variable to estimate. Give this or `every`.
+            every: A step from each id's first observation to its last, such as "1h" or "B".
+            variables: What to estimate. Defaults to the targets.
+            quantiles: The levels to return, as in `predict`.
+            thresholds: The values for `p_above`, as in `predict`.
+            static_table: A table with a row for each id.
+            **options: Column and parsing options, as in `predict`.
+        """
+        from mmists_jax.inference.imputation import impute_table
+        from mmists_jax.runs.series_models import build_estimator
+
+        outputs = OutputColumns.parse_options(quantiles, thresholds)
+        tables = self._collect_tables(table, None, static_table)
+        estimator = build_estimator(self._get_state().model, tables, options)
+        return impute_table(estimator.select_targets(variables), outputs, at, every)
+
+    @use_keywords()
+    def detect_anomalies(
+        self,
+        table: Sources,
+        *,
+        causal: bool = False,
+        significance: float = 0.01,
+        variables: str | Sequence[str] | None = None,
+        static_table: Source | None = None,
+        plot: StrPath | None = None,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Returns each reading's id, time, variable, value, `expected`, `p_value` and `is_anomaly`.
+
+        `expected` is the median of a distribution that is estimated without the reading.
+
+        Args:
+            table: The observations.
+            causal: True judges each reading by earlier rows alone, as an alert must.
+            significance: `is_anomaly` is true where `p_value` is below this.
+            variables: What to examine. Defaults to the targets.
+            static_table: A table with a row for each id.
+            plot: An image file for a figure of the series with the most anomalies.
+            **options: Column and parsing options, as in `predict`.
+        """
+        from mmists_jax.inference.anomalies import detect_table_anomalies
+        from mmists_jax.runs.series_models import build_estimator
+
+        tables = self._collect_tables(table, None, static_table)
+        estimator = build_estimator(self._get_state().model, tables, options, causal)
+        readings = detect_table_anomalies(estimator.select_targets(variables), causal, significance)
+        if plot is not None:
+            from mmists_jax.reporting.anomaly_figure import write_anomaly_figure
+
+            write_anomaly_figure(readings, estimator.config, parse_path(plot))
+        return readings
+
+    @use_keywords()
+    def compute_embeddings(
+        self,
+        table: Sources,
+        *,
+        origin: Any = None,
+        notes: Source | None = None,
+        static_table: Source | None = None,
+        mllm: bool = True,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Returns a row of features for each id and `origin`, from the rows before that origin.
+
+        A fitted model gives the same columns for every table, with no missing value.
+
+        Args:
+            table: The histories.
+            origin: A time, a list of times, or a table of id and origin, as in `predict`.
+            notes: A table of id, time and text.
+            static_table: A table with a row for each id.
+            mllm: False uses the series branch alone.
+            **options: Column and parsing options, as in `predict`.
+        """
+        from mmists_jax.inference.history_embeddings import embed_table
+
+        tables = self._collect_tables(table, notes, static_table)
+        return embed_table(
+            self._get_state().model.prepare_prediction(tables, options, mllm), origin
+        )
+
+    @use_keywords()
     def plot(
         self,
         forecasts: Source,
@@ -410,7 +512,7 @@ class Forecaster:
     def load_pretrained(
         cls,
         *,
-        horizon: Any,
+        horizon: Any = None,
         history: Any = None,
         settings: Mapping[str, Any] | None = None,
         **options: Any,
@@ -418,7 +520,8 @@ class Forecaster:
         """Returns a forecaster that needs no training. `fit` adapts it to a table.
 
         Args:
-            horizon: How far it forecasts, such as "1d".
+            horizon: How far it forecasts, such as "1d". `impute` needs none, nor does
+                `detect_anomalies` unless it is causal.
             history: The furthest that it looks back, such as "7d". Defaults to no limit.
             settings: Any setting by its dotted name.
             **options: The table options of the constructor.

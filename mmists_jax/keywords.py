@@ -11,7 +11,7 @@ from mmists_jax.errors import InputError
 
 _KEYWORDS = {field.name for field in dataclasses.fields(DataConfig)} | {
     *("at", "every", "origin", "split", "forecasts", "save_forecasts", "quantiles"),
-    *("run", "fold_count", "refit", "variables"),
+    *("run", "fold_count", "refit", "variables", "significance"),
     *("backbone", "config", "store"),
 }
 _RENAMED = {

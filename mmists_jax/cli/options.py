@@ -133,11 +133,13 @@ class Parser(argparse.ArgumentParser):
     Args:
         module: The command's module, such as "mmists_jax.train".
         description: The text at the top of `--help`.
+        command: Its name after `mmists`, if that is not the module's.
     """
 
-    def __init__(self, module: str, description: str | None) -> None:
+    def __init__(self, module: str, description: str | None, command: str | None = None) -> None:
         is_script = Path(sys.argv[0]).stem == "mmists"
-        name = f"mmists {module.partition('.')[2]}" if is_script else f"python -m {module}"
+        command = command or module.partition(".")[2]
+        name = f"mmists {command}" if is_script else f"python -m {module}"
         super().__init__(name, "%(prog)s [options]", description, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
@@ -179,8 +181,8 @@ class Parser(argparse.ArgumentParser):
             help=f"{description}; a directory, a glob or several files are read as one table",
         )
 
-    def add_output_table(self) -> None:
-        """Adds `--out`, and the options that choose the columns of the forecasts."""
+    def add_output_file(self) -> None:
+        """Adds `--out`."""
         self.add_argument(
             "--out",
             type=parse_path_argument,
@@ -188,6 +190,10 @@ class Parser(argparse.ArgumentParser):
             metavar="FILE",
             help="a .csv or .parquet file",
         )
+
+    def add_output_table(self) -> None:
+        """Adds `--out`, and the options that choose the columns of the forecasts."""
+        self.add_output_file()
         self.add_argument(
             "--quantiles", nargs="+", action="extend", metavar="LEVEL", help="default: 0.1 0.5 0.9"
         )
@@ -222,10 +228,11 @@ class Parser(argparse.ArgumentParser):
             help="holds token stores; default: the user's cache",
         )
 
-    def add_trained_run(self, allow_pretrained: bool = False) -> None:
+    def add_trained_run(self, allow_pretrained: bool = False, uses_mllm: bool = True) -> None:
         """Adds `--run`, and the options for reading a table with that run.
 
         With `allow_pretrained`, `--pretrained` and a task's options may replace `--run`.
+        Without `uses_mllm`, there are no options for notes and the MLLM.
         """
         model = self.add_mutually_exclusive_group(required=True) if allow_pretrained else self
         model.add_argument(
@@ -242,6 +249,9 @@ class Parser(argparse.ArgumentParser):
             names = ["history", "horizon", "time-unit", "targets", "known-future", "static"]
             names += ["categorical", "events", "event-interval"]
             self._add_data_options("with --pretrained", {name: _TASK[name] for name in names})
+        self._add_reading()
+        if not uses_mllm:
+            return
         self.add_argument(
             "--notes", dest="notes_table", metavar="TABLE", help="notes that go with --data"
         )
@@ -251,7 +261,6 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--backbone", metavar="DIR", help="a copy of the run's MLLM, if that has moved"
         )
-        self._add_reading()
 
     def add_scored_data(self) -> None:
         """Adds `--data`, `--split` and `--store`, which select the windows to score."""

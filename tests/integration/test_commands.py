@@ -16,6 +16,7 @@ COMMANDS = [
         f"mmists_jax.{name}"
         for name in ("train", "evaluate", "predict", "backtest", "report", "export", "study")
     ),
+    *(f"mmists_jax.{name}" for name in ("impute", "anomalies", "compute_embeddings")),
 ]
 
 

@@ -19,10 +19,10 @@ log = logging.getLogger("mmists")
 _FORMULA = r"^(?=[=@\t\r+-])(?![+-]\d*[.,]?\d+(?:[eE][+-]?\d+)?\Z)"
 
 
-def write_table(table: pd.DataFrame, path: Path) -> None:
-    """Writes forecasts atomically, as Parquet or CSV according to the suffix of `path`."""
+def write_table(table: pd.DataFrame, path: Path, row_name: str = "forecast") -> None:
+    """Writes a result atomically, as Parquet or CSV according to the suffix of `path`."""
     write_chunks(iter([table]), path)
-    log.info(f"Wrote {format_count(len(table), 'forecast')} to {path}.")
+    log.info(f"Wrote {format_count(len(table), row_name)} to {path}.")
 
 
 def check_output_type(path: Path) -> None:

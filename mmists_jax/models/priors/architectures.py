@@ -1,5 +1,6 @@
 """The prior architectures, and loading a weights file as the one that it names."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -40,3 +41,9 @@ def load_prior(path: Path) -> Prior:
             f"{format_names(ARCHITECTURES)}; upgrade mmists"
         )
     return ARCHITECTURES[name](arrays, metadata)
+
+
+@functools.cache
+def load_long_context_prior() -> LongContextPrior:
+    """Returns the shipped long-context prior, for a model whose own prior cannot do a job."""
+    return LongContextPrior(*read_arrays(SHIPPED_WEIGHTS))
