@@ -8,6 +8,7 @@ nav:
   - tables.md
   - guide.md
   - paths.md
+  - history.md
   - reference.md
   - api.md
   - method.md

@@ -18,6 +18,7 @@ COMMANDS = [
     ),
     "mmists_jax.paths",
     "mmists_jax.aggregate",
+    *(f"mmists_jax.{name}" for name in ("impute", "anomalies", "compute_embeddings")),
 ]
 
 
