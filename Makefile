@@ -23,7 +23,7 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS) \
-		--editable '.[embed,tensorboard,docs,dev]'
+		--editable '.[embed,serve,spark,sktime,tensorboard,docs,dev]'
 	touch $@
 
 demo: $(INSTALLED)
