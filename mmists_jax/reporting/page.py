@@ -22,11 +22,14 @@ from mmists_jax.embeddings.store import TokenStore
 from mmists_jax.errors import InputError
 from mmists_jax.evaluation.diagnostics import list_score_warnings
 from mmists_jax.evaluation.metrics import find_scored_queries, to_score_units
+from mmists_jax.evaluation.monitoring.groups import Grouping
 from mmists_jax.inference.pipeline import Pipeline
 from mmists_jax.reporting import figures, fusion, style, tables
 from mmists_jax.reporting.forecast_figure import draw_forecasts
+from mmists_jax.reporting.group_scores import build_group_table, describe_groups
 from mmists_jax.reporting.note_effects import list_largest_note_effects
 from mmists_jax.runs.held_out import ScoredData
+from mmists_jax.runs.monitoring import monitor_groups
 from mmists_jax.runs.run import TrainedRun
 from mmists_jax.runs.scoring import (
     compute_selection_importance,
@@ -53,8 +56,8 @@ tbody th, .notes td, .notes th { text-align: left; vertical-align: top }
 <h1>mmists report</h1>"""
 
 
-def render_page(scored: ScoredData) -> str:
-    """Returns the whole HTML document."""
+def render_page(scored: ScoredData, grouping: Grouping | None = None) -> str:
+    """Returns the whole HTML document. With `grouping`, it has a section on those groups."""
     scored, forecasts = forecast_scored_data(scored)
     run = scored.run
     samples = scored.samples
@@ -74,6 +77,7 @@ def render_page(scored: ScoredData) -> str:
         tables.build_overall_table(result).to_html(border=0),
         *(f"<p>{html.escape(text)}</p>" for text in (tables.SKILL_LEGEND, *mllm_effect)),
         *(f"<p><strong>{html.escape(text)}</strong></p>" for text in warnings),
+        *(_render_groups(scored, forecasts, grouping) if grouping else ()),
         "<h2>Forecasts</h2><p>Windows spread evenly through the split, not chosen by their "
         "errors.</p>",
         *(_render_forecast(pipeline, examples[i : i + 1]) for i in range(len(examples))),
@@ -95,6 +99,12 @@ def render_page(scored: ScoredData) -> str:
         *_render_mllm(scored, forecasts, examples),
     ]
     return "\n".join(parts)
+
+
+def _render_groups(scored: ScoredData, forecasts: Forecasts, grouping: Grouping) -> Iterator[str]:
+    groups = monitor_groups(scored, forecasts, grouping)
+    yield f"<h2>Monitoring</h2><p>{html.escape(describe_groups(groups))}</p>"
+    yield build_group_table(groups).to_html(border=0, index=False)
 
 
 def _render_mllm(scored: ScoredData, forecasts: Forecasts, examples: WindowSet) -> Iterator[str]:

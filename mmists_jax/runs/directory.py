@@ -25,11 +25,12 @@ EVENTS = "events.out.tfevents.metrics"
 TRAINING_DIGESTS = "training_digests.npy"
 FIRST_STAGE_MASK = "first_stage_mask.npy"
 INHERITED_DIGESTS = "inherited_digests.npy"
+HELD_OUT_SCORES = "held_out_scores.json"
 UNFINISHED = "unfinished"
 CHECKPOINTS = "checkpoints"
 REFIT = "refit"
 ENTRY_NAMES = (
-    *(CONFIG, METADATA, PRIOR_WEIGHTS, METRICS, EVENTS),
+    *(CONFIG, METADATA, PRIOR_WEIGHTS, METRICS, EVENTS, HELD_OUT_SCORES),
     *(TRAINING_DIGESTS, FIRST_STAGE_MASK, INHERITED_DIGESTS, UNFINISHED, CHECKPOINTS, REFIT),
 )
 
@@ -57,6 +58,11 @@ class RunDirectory:
     def refit(self) -> "RunDirectory":
         """Holds the checkpoints and metrics of the training on all the data."""
         return RunDirectory(self.path / REFIT)
+
+    @property
+    def is_in_training(self) -> bool:
+        """Whether a stage has begun and not ended."""
+        return self.unfinished.exists() or self.refit.unfinished.exists()
 
     def read_metadata(self) -> tuple[Config, RunMetadata | None]:
         """The metadata are None for a saved pretrained model, which has seen no table."""
