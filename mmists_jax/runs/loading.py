@@ -16,6 +16,7 @@ from mmists_jax.runs.metadata import RunMetadata
 from mmists_jax.runs.pretrained import PretrainedModel
 from mmists_jax.runs.run import Run, TrainedRun, ZeroShotRun
 from mmists_jax.runs.snapshot import RunSnapshot
+from mmists_jax.runtime.filesystem import ScratchDirectory, write_files
 
 log = logging.getLogger("mmists")
 
@@ -26,6 +27,13 @@ def load_model(path: Path, backbone_directory: str | None = None) -> Run | Pretr
     if metadata is None:
         return PretrainedModel.load(config, path / PRIOR_WEIGHTS)
     return load_run(RunDirectory(path), config, metadata, backbone_directory)
+
+
+def load_files(files: dict[str, bytes], backbone_directory: str | None) -> Run | PretrainedModel:
+    """Returns the model whose `RunSnapshot` has these `files`."""
+    scratch = ScratchDirectory()
+    write_files(scratch.path / "run", files)
+    return load_model(scratch.path / "run", backbone_directory)
 
 
 def load_run(
