@@ -24,6 +24,13 @@ class MmistsForecaster(BaseForecaster):
             Defaults to the end of `fh`, which `fit` then needs if `train` is true.
         history: The furthest that the model looks back. Defaults to no limit.
         settings: Any setting by its dotted name, as in `{"train.epochs": 5}`.
+
+    Examples:
+        >>> import pandas as pd
+        >>> from mmists_jax.sktime import MmistsForecaster
+        >>> y = pd.Series([4.1, 5.0, 4.4, 5.2], pd.period_range("2025-01", periods=4, freq="M"))
+        >>> MmistsForecaster().fit(y).predict_quantiles(fh=[1, 2], alpha=[0.1, 0.5, 0.9]).shape
+        (2, 3)
     """
 
     _tags: ClassVar[dict[str, Any]] = {
@@ -123,7 +130,7 @@ class MmistsForecaster(BaseForecaster):
 
     def _get_options(self, horizon: Any) -> dict[str, Any]:
         return {
-            "horizon": horizon,
+            "horizon": horizon.item() if isinstance(horizon, np.number) else horizon,
             "history": self.history,
             "settings": self.settings,
             "targets": _name_variables("y", self.observations_),

@@ -23,7 +23,8 @@ class Route(NamedTuple):
         self, forecaster: Forecaster, name: str, request: schemas.TableRequest
     ) -> str:
         """Returns the response's JSON. `name` is the model's."""
-        with capture_warnings() as warnings, limits.limit_forecasts(request.max_query_count):
+        lowered = limits.Limits(request.max_query_count, event_sum_count=schemas.MAX_CELL_COUNT)
+        with capture_warnings() as warnings, limits.apply_limits(lowered):
             table = getattr(forecaster, self.method)(request.rows, **request.get_keywords())
         cells = table.astype(object).where(~table.isin([np.inf, -np.inf]) & table.notna(), None)
         body = {self.result_key: cells.to_dict("records"), "warnings": warnings, "model": name}

@@ -54,6 +54,7 @@ class TableRequest(pydantic.BaseModel, extra="forbid", strict=True):
     decimal: Literal[".", ","] | None = None
     bad_values: Literal["drop", "limit"] | None = None
     duplicates: Literal["mean", "sum", "last"] | None = None
+    events_until: Time | None = None
 
     @property
     def max_query_count(self) -> int:

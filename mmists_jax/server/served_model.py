@@ -48,7 +48,9 @@ class ServedModel:
             if forecaster.model.get_trained_run()
             else []
         )
-        return _warm_up(forecaster, path.name, ExampleBuilder(config.data, metadata.task), sizes)
+        return _warm_up(
+            forecaster, path.name, ExampleBuilder.for_run(config.data, metadata.task), sizes
+        )
 
     @staticmethod
     def from_pretrained(forecaster: Forecaster, name: str = "pretrained") -> "ServedModel":
@@ -68,19 +70,15 @@ def _warm_up(
     forecaster: Forecaster, name: str, examples: ExampleBuilder, sizes: list[tuple[int, int]]
 ) -> ServedModel:
     """`sizes` are the time and query counts of windows to forecast, besides the priors' own."""
-
-    def build_rows(time_count: int) -> list[dict[str, Any]]:
-        return examples.build_rows(time_count, 0.9 * examples.task.history / time_count)
-
     with capture_warnings():
-        for time_count, query_count in [*sizes, *((length, 1) for length in PRIOR_LENGTHS)]:
-            queries = examples.build_queries(query_count)
-            forecasts = forecaster.predict(build_rows(time_count), at=queries, mllm=False)
+        for size in [*sizes, *((length, 1) for length in PRIOR_LENGTHS)]:
+            forecasts = forecaster.predict(**examples.build_window(*size), mllm=False)
             if not np.isfinite(forecasts["forecast"]).all():
                 raise InputError("its forecasts are not finite")
-        # Paths and imputation may run another prior than `predict`.
-        for time_count in PRIOR_LENGTHS:
-            forecaster.impute(build_rows(time_count), at=examples.build_queries(1, direction=-1))
+        # The other routes run the long-context prior, even if `predict` does not.
+        for shape in context_prior.SHAPES:
+            window = examples.build_window(shape.length - 1, 1)
+            forecaster.impute(window["table"], at=window["at"])
     model = ServedModel(forecaster, name, examples.build_example())
     for route in ROUTES:
         request = route.request_type(**route.select_fields(model.example))

@@ -41,8 +41,7 @@ def predict_frame(
     source: DataFrame = tables.table
     config = inherit_config(model.config, source) if isinstance(model, Run) else model.config
     data = config.apply_settings(to_data_settings(options)).data
-    if data.limit is not None:
-        raise InputError("--limit does not apply to a Spark DataFrame; filter its ids in Spark")
+    _reject_whole_table_options(data, isinstance(model, Run))
     if (query_options["at"] is None) == (query_options["every"] is None):
         raise InputError("say when to forecast, with either --at or --every")
     header = frames.get_header(source)
@@ -79,6 +78,22 @@ def predict_frame(
     forecasts = map_buckets(forecast, schema)
     is_instant = source.schema[time_column].dataType == types.TimestampType()
     return frames.cast_timestamps(forecasts, "zoned") if is_instant else forecasts
+
+
+def _reject_whole_table_options(config: DataConfig, is_trained: bool) -> None:
+    """These depend on all the rows in ways that the context rows cannot show a bucket."""
+    if config.limit is not None:
+        raise InputError("--limit does not apply to a Spark DataFrame; filter its ids in Spark")
+    if config.events:
+        raise InputError(
+            "--events does not apply to a Spark DataFrame; sum each interval's rows in Spark, and "
+            "use a model without that option"
+        )
+    if config.categorical and not is_trained:
+        raise InputError(
+            "with a Spark DataFrame, --categorical needs a fitted model, which fixes the "
+            "categories; fit one to a sample, with train.epochs=0 if it should stay zero-shot"
+        )
 
 
 def _distribute_arguments(

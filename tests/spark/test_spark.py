@@ -117,6 +117,7 @@ def test_bad_arguments_fail_before_any_forecast(session):
         ({"every": "1h", "id_column": "sensor"}, "no column 'sensor'"),
         ({"every": "1h", "origin": "soon"}, "origin= is 'soon'"),
         ({"every": "1h", "thresholds": {"flow": 1}}, "'flow'"),
+        ({"every": "1h", "events": "load", "event_interval": "1h"}, "events= does not apply"),
         ({}, "either at= or every="),
     ]:
         with pytest.raises(InputError, match=message):

@@ -24,6 +24,8 @@ MIN_MEAN_EXCESS = 0.1
 # nearly all held-out windows have is not tested.
 MIN_HISTORY_FRACTION = 0.5
 MEAN_TESTS = ("bias", "loss", "intervals")
+# A mean is tested over these last fractions of a group's times, as a change may have begun late.
+TESTED_FRACTIONS = (1, 0.5, 0.25)
 
 
 class MeanModel(pydantic.BaseModel, frozen=True):
@@ -113,9 +115,15 @@ class Reference(pydantic.BaseModel, frozen=True):
         statistics = _compute_statistics(cells, self.loss_floor)
         statistics = statistics.set_index(cells["group"], append=True)
         blocks = statistics.groupby(["record", "block", "group"]).mean()
+        times = blocks.index.to_frame(index=False).groupby("group")["block"]
+        position = times.rank(method="dense", pct=True).to_numpy()
+        spans = [self._test_means(blocks[position > 1 - last]) for last in TESTED_FRACTIONS]
+        p_values = (len(spans) * pd.concat(spans).groupby("group").min()).clip(upper=1)
+        return p_values.assign(jump=self.tail.compute_p_values(statistics["intervals"]))
+
+    def _test_means(self, blocks: pd.DataFrame) -> pd.DataFrame:
         p_values = {name: self.means[name].compute_p_values(blocks[name]) for name in MEAN_TESTS}
         p_values["bias"] = 2 * np.minimum(p_values["bias"], 1 - p_values["bias"])
-        p_values["jump"] = self.tail.compute_p_values(statistics["intervals"])
         return pd.DataFrame(p_values)
 
 
