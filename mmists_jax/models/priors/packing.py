@@ -13,11 +13,14 @@ from mmists_jax.data.task import CALENDAR_PERIOD_DAYS, Task
 from mmists_jax.models.priors.base import PriorEstimates
 from mmists_jax.models.priors.series import PriorOutput, Series
 from mmists_jax.runtime.devices import iterate_with_lookahead
+from mmists_jax.runtime.progress import create_progress_bar
 from mmists_jax.runtime.ragged import compute_offsets, expand_ranges
 
 # Series are padded to a longer shape that is in use, unless that adds more history slots than
 # this, which take as long to compute as another shape takes to compile.
 COMPILATION_SLOT_COUNT = 600_000
+# A CPU is fastest with batches that fit its cache. An accelerator takes this many times the rows.
+ACCELERATOR_ROW_FACTOR = 32
 # Bounds sinh, so that a knot stays finite.
 MAX_KNOT = 15
 
@@ -25,7 +28,7 @@ MAX_KNOT = 15
 class BatchShape(NamedTuple):
     """It does not depend on the table, so compiled programs are shared between tables."""
 
-    row_count: int
+    row_count: int  # on a CPU
     length: int
     query_count: int
 
@@ -63,7 +66,9 @@ def iterate_layouts(
         target = longer.min() if len(longer) else index
         if is_shape.sum() * (shapes[target].length - shape.length) < COMPILATION_SLOT_COUNT:
             shape_index[is_shape] = target
-    for index, (row_count, length, query_count) in enumerate(shapes):
+    row_factor = 1 if jax.default_backend() == "cpu" else ACCELERATOR_ROW_FACTOR
+    for index, (cpu_row_count, length, query_count) in enumerate(shapes):
+        row_count = row_factor * cpu_row_count
         part_counts = -(-np.diff(offsets) // query_count) * (shape_index == index)
         part, series = expand_ranges(np.zeros_like(part_counts), part_counts)
         for start in range(0, len(series), row_count):
@@ -120,6 +125,7 @@ def run_batches(
     hidden = np.empty((query_count, hidden_width), np.float16)
     # The next batch is packed and dispatched before this one's result is read.
     dispatched = ((batch, run_network(batch.inputs)) for batch in batches)
+    progress = create_progress_bar(total=query_count, unit="forecast", leave=False, delay=5)
     for batch, arrays in iterate_with_lookahead(dispatched, 1):
         output = PriorOutput(*jax.device_get(arrays))
         row, slot = np.nonzero(batch.layout.is_used)
@@ -129,4 +135,6 @@ def run_batches(
         spread = np.sinh(output.knots[row, slot].clip(-MAX_KNOT, MAX_KNOT))
         knots[query] = center[row, None] + scale[row, None] * spread
         hidden[query] = output.hidden[row, slot]
+        progress.update(len(query))
+    progress.close()
     return PriorEstimates(knots, hidden)
