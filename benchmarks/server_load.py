@@ -79,9 +79,8 @@ def measure_load(
     median, high = 1000 * np.quantile(latency, [0.5, 0.99])
     cpu_milliseconds = 1000 * (sum(server.cpu_times()[:2]) - start_cpu) / len(latency)
     print(f"{len(latency):,} requests, of which {(is_right == 0).sum():,} were wrong or failed")
-    print(
-        f"{len(latency) / seconds:.1f} a second; median {median:.0f} ms, 99th percentile {high:.0f} ms"
-    )
+    print(f"{len(latency) / seconds:.1f} requests a second")
+    print(f"latency: median {median:.0f} ms, 99th percentile {high:.0f} ms")
     print(f"{cpu_milliseconds:.0f} ms of the server's CPU for each; resident MB: {megabytes}")
     print(f"load average {os.getloadavg()[1]:.1f} on {os.cpu_count()} cores")
 

@@ -8,7 +8,7 @@ import pandas as pd
 from mmists_jax.errors import format_count
 
 MAX_SHOWN_ROW_COUNT = 30
-_FORMATS = {"bias": "+.3g", "pinball": ".3g", "coverage": ".0%", "skill": ".2f"}
+_FORMATS = {"bias": "+.2g", "pinball": ".3g", "coverage": ".0%", "skill": ".2f"}
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -26,20 +26,16 @@ def describe_groups(groups: Groups) -> str:
 
 
 def build_group_table(groups: Groups) -> pd.DataFrame:
-    """Returns the formatted rows with the lowest p-values."""
+    """Returns the formatted scores of the groups with the lowest p-values, by their keys."""
     rows = pd.DataFrame(groups).astype({"p_value": float})
     rows = rows.sort_values("p_value", kind="stable")[:MAX_SHOWN_ROW_COUNT]
 
     def format_column(name: str, format_spec: str) -> pd.Series:
         return rows[name].map(lambda value: "-" if pd.isna(value) else format(value, format_spec))
 
-    table = rows.loc[:, :"targets"].copy()
+    table = pd.DataFrame({"flag": rows["reason"].fillna("")})
     for name, format_spec in _FORMATS.items():
         held_out = format_column(f"held_out_{name}", format_spec)
         table[name] = format_column(name, format_spec) + " (" + held_out + ")"
-    return table.assign(p=format_column("p_value", ".2g"), flag=rows["reason"].fillna(""))
-
-
-def format_groups(groups: Groups) -> str:
-    """Returns the text that `mmists evaluate --by` adds."""
-    return f"{build_group_table(groups).to_string(index=False)}\n\n{describe_groups(groups)}"
+    keys = rows.loc[:, :"variable"].to_numpy(object)
+    return table.set_axis([" ".join(map(str, key)) for key in keys])

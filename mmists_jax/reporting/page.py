@@ -104,7 +104,7 @@ def render_page(scored: ScoredData, grouping: Grouping | None = None) -> str:
 def _render_groups(scored: ScoredData, forecasts: Forecasts, grouping: Grouping) -> Iterator[str]:
     groups = monitor_groups(scored, forecasts, grouping)
     yield f"<h2>Monitoring</h2><p>{html.escape(describe_groups(groups))}</p>"
-    yield build_group_table(groups).to_html(border=0, index=False)
+    yield build_group_table(groups).to_html(border=0)
 
 
 def _render_mllm(scored: ScoredData, forecasts: Forecasts, examples: WindowSet) -> Iterator[str]:

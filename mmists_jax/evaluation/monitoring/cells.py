@@ -48,7 +48,7 @@ def compute_cells(forecasts: Forecasts, samples: WindowSet, task: Task) -> pd.Da
 
 
 def summarise_cells(cells: pd.DataFrame, key: str) -> pd.DataFrame:
-    """Returns `targets` and `SCORES` for each value of the column `key`, in the variable's units."""
+    """Returns `targets` and `SCORES` for each value of the column `key`, in the data's units."""
     errors = ["squared_error", "last_value_error", "history_mean_error"]
     targets = cells.groupby(key)["targets"].sum()
     sums = cells[["bias", "pinball", "coverage", *errors]].mul(cells["targets"], axis=0)

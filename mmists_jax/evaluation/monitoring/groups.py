@@ -9,7 +9,8 @@ import pandas as pd
 import scipy  # it imports scipy.stats on first use, which takes a second
 
 from mmists_jax.config import serialise_value
-from mmists_jax.data.durations import SECONDS, Duration, parse_duration
+from mmists_jax.data.durations import Duration, parse_duration
+from mmists_jax.data.event_intervals import FIRST_MONDAY
 from mmists_jax.data.local_time import to_local, to_timestamps
 from mmists_jax.data.table import Table
 from mmists_jax.data.task import Task
@@ -21,7 +22,6 @@ FALSE_DISCOVERY_RATE = 0.05
 # The default period is the first of these that has enough horizons, or else just that many.
 DEFAULT_PERIODS = ("1h", "1d", "1w", "1mo", "1y")
 PERIOD_HORIZON_COUNT = 4
-FIRST_MONDAY = 4 * SECONDS["d"]
 
 
 @dataclasses.dataclass(frozen=True)
