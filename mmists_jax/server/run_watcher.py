@@ -68,19 +68,25 @@ class RunWatcher:
             time.sleep(POLL_SECONDS)
             self.refresh_model()
 
-    def _list_versions(self) -> list[RunVersion]:
-        """The newest is first. A hidden directory is one that is still being written."""
+    def _list_candidates(self) -> list[RunVersion]:
+        """The runs that should replace the served one, newest first."""
         root = self._root.resolve()
-        paths = [root] if (root / METADATA).exists() else root.glob("[!.]*")
-        versions = filter(None, map(read_version, paths))
+        # A hidden directory is one that is still being written.
+        paths = [root] if (root / METADATA).exists() else list(root.glob("[!.]*"))
+        versions = list(filter(None, map(read_version, paths)))
+        if (served := self._version) and served.path in paths:
+            versions = [
+                version
+                for version in versions
+                if version != served
+                and (version.path == served.path or version.weights_time > served.weights_time)
+            ]
         return sorted(versions, key=lambda version: version[:2], reverse=True)
 
     def _load_newer_run(self) -> ServedModel | None:
-        versions = self._list_versions()
+        versions = self._list_candidates()
         self._rejected.intersection_update(versions)
         for version in versions:
-            if version == self._version:
-                break
             if version not in self._rejected and (model := self._load_version(version)):
                 self._version = version
                 log.info(f"Loaded the run {version.path}.")

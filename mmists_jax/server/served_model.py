@@ -38,19 +38,16 @@ class ServedModel:
         """Raises unless the run is finished and whole."""
         directory = RunDirectory(path)
         config, metadata = directory.read_metadata()
-        if metadata is not None and not config.is_zero_shot:
-            _check_checkpoints([directory.best, *[directory.refit.best] * bool(config.train.refit)])
-        forecaster = Forecaster.load(path, backbone=backbone)
         if metadata is None:
-            return ServedModel.from_pretrained(forecaster, path.name)
-        sizes = (
-            _list_network_sizes(metadata.layout, config.model)
-            if forecaster.model.get_trained_run()
-            else []
-        )
-        return _warm_up(
-            forecaster, path.name, ExampleBuilder.for_run(config.data, metadata.task), sizes
-        )
+            return ServedModel.from_pretrained(Forecaster.load(path), path.name)
+        sizes = []
+        if not config.is_zero_shot:
+            _check_checkpoint(directory.best)
+            if config.train.refit:
+                _check_checkpoint(directory.refit.best)
+            sizes = _list_network_sizes(metadata.layout, config.model)
+        examples = ExampleBuilder.for_run(config.data, metadata.task)
+        return _warm_up(Forecaster.load(path, backbone=backbone), path.name, examples, sizes)
 
     @staticmethod
     def from_pretrained(forecaster: Forecaster, name: str = "pretrained") -> "ServedModel":
@@ -58,12 +55,11 @@ class ServedModel:
         return _warm_up(forecaster, name, ExampleBuilder.for_pretrained(forecaster.config.data), [])
 
 
-def _check_checkpoints(directories: list[Path]) -> None:
+def _check_checkpoint(directory: Path) -> None:
     """Loading would only warn, and use the weights of an earlier epoch or stage."""
-    for directory in directories:
-        paths = checkpoints.list_checkpoints(directory)
-        if not paths or checkpoints.restore_checkpoint(paths[0]) is None:
-            raise InputError(f"the checkpoint in {directory} is missing or corrupt")
+    paths = checkpoints.list_checkpoints(directory)
+    if not paths or checkpoints.restore_checkpoint(paths[0]) is None:
+        raise InputError(f"the checkpoint in {directory} is missing or corrupt")
 
 
 def _warm_up(

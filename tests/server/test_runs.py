@@ -46,10 +46,12 @@ def test_watcher_takes_only_newer_finished_whole_runs(fitted, tmp_path, short_wa
     (tmp_path / "training/unfinished").unlink()
     watcher.refresh_model()
     assert watcher.model.name == "training"
-    shutil.rmtree(tmp_path / "training")
-    shutil.rmtree(tmp_path / "monday")
+    corrupt_files(tmp_path / "training/checkpoints/best")
     watcher.refresh_model()
     assert watcher.model.name == "training"
+    shutil.rmtree(tmp_path / "training")
+    watcher.refresh_model()
+    assert watcher.model.name == "monday"
 
 
 @pytest.mark.slow
