@@ -43,6 +43,7 @@ class TableRequest(pydantic.BaseModel, extra="forbid", strict=True):
 
     rows: Rows = Field(description="The observations, with an object for each row.")
     static_table: Rows | None = Field(None, description="A row of static values for each id.")
+    variables: Names | None = Field(None, description="The targets to return. Defaults to all.")
     id_column: Name | None = None
     time_column: Name | None = None
     variable_column: Name | None = None
@@ -92,8 +93,6 @@ class _Outputs(pydantic.BaseModel):
 class PredictRequest(_Outputs, _Origins):
     """The arguments of `Forecaster.predict`."""
 
-    variables: Names | None = None
-
 
 class AggregateRequest(_Outputs, _Origins):
     """The arguments of `Forecaster.predict_aggregate`."""
@@ -115,15 +114,12 @@ class PathRequest(_Origins):
 class ImputeRequest(_Outputs, _Queries):
     """The arguments of `Forecaster.impute`."""
 
-    variables: Names | None = None
-
 
 class AnomalyRequest(TableRequest):
     """The arguments of `Forecaster.detect_anomalies`."""
 
     causal: bool = False
     significance: Level | None = None
-    variables: Names | None = None
 
 
 class Health(pydantic.BaseModel):
