@@ -90,8 +90,11 @@ class ExampleBuilder:
         ]
 
     def _build_keys(self, lead: float, variable: str) -> dict[str, Any]:
-        names = map(self.config.get_column, ("id", "time", "variable"))
-        return dict(zip(names, ("a", self._format_time(lead), variable), strict=True))
+        return {
+            self.config.get_column("id"): "a",
+            self.config.get_column("time"): self._format_time(lead),
+            self.config.get_column("variable"): variable,
+        }
 
     def _format_time(self, lead: float) -> float | str:
         return lead if self.clock == "number" else format_time(EXAMPLE_ORIGIN + lead, self.clock)

@@ -65,7 +65,9 @@ class BucketJob:
 
     def select_queries(self, bucket: Bucket) -> dict[str, Any] | None:
         """Returns the bucket's arguments of `predict_table`, or None if it has no queries."""
-        own = {key: bucket.tables[key] for key in ("at", "origin") if key in bucket.tables}
+        own: dict[str, Any] = {
+            key: bucket.tables[key] for key in ("at", "origin") if key in bucket.tables
+        }
         queries = next(iter(own.values()), bucket.tables["table"])
         return {**self.query_options, **own} if len(queries) else None
 

@@ -32,8 +32,8 @@ class MeanModel(pydantic.BaseModel, frozen=True):
     """A statistic of blocks as the sum of an id's effect, a time's effect and a residual."""
 
     mean: float
-    variances: tuple[float, float, float]  # of those three terms
-    counts: tuple[int, int, int]  # of the ids, the times and the blocks behind them
+    variances: tuple[float, ...]  # of those three terms
+    counts: tuple[int, ...]  # of the ids, the times and the blocks behind them
 
     @staticmethod
     def fit(blocks: pd.Series) -> "MeanModel":
