@@ -11,6 +11,7 @@ nav:
   - api.md
   - method.md
   - results.md
+  - service.md
   - operations.md
   - architecture.md
 

@@ -11,6 +11,7 @@ COMMANDS = {
     "predict": "forecast, with a run or with the pretrained prior",
     "backtest": "train and score over several periods or folds of ids",
     "report": "write an HTML page on a run",
+    "serve": "answer HTTP requests for forecasts",
     "export": "write a table's windows for other methods",
     "study": "compare variants or a grid of settings",
     "pretrain": "make the prior's weights",

@@ -21,6 +21,7 @@ def main() -> None:
 
     from mmists_jax.forecaster import Forecaster
     from mmists_jax.io.tabular.writer import check_output_type, write_table
+    from mmists_jax.reporting.tables import format_fold_scores
 
     forecaster = Forecaster(
         config=arguments.config,
@@ -32,6 +33,7 @@ def main() -> None:
     check_not_input(arguments.out, *forecaster.config.data.list_paths())
     keywords = ("fold_count", "quantiles", "thresholds", "refit", "run")
     forecasts = forecaster.run_backtest(**{name: getattr(arguments, name) for name in keywords})
+    print(format_fold_scores(forecasts.attrs["scores"]))
     write_table(forecasts, arguments.out)
 
 

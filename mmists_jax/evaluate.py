@@ -34,6 +34,8 @@ def main() -> None:
         arguments.data,
         arguments.notes_table,
         split=arguments.split,
+        by=arguments.by,
+        period=arguments.period,
         mllm=not arguments.no_mllm,
         thresholds=arguments.thresholds,
         importance=arguments.importance,

@@ -20,6 +20,7 @@ from mmists_jax.preprocessing.folds import build_folds
 from mmists_jax.runs.table_settings import inherit_config
 from mmists_jax.runtime.filesystem import ScratchDirectory, write_atomically, write_files
 from mmists_jax.runtime.paths import StrPath, check_not_input, parse_path
+from mmists_jax.spark import is_spark_frame
 from mmists_jax.training import fitting
 
 # What imports JAX is imported late, so that a bad table is rejected seconds sooner.
@@ -158,7 +159,8 @@ class Forecaster:
     ) -> pd.DataFrame:
         """Returns a row for each id, time and variable, with the mean `forecast` and quantiles.
 
-        The columns `origin` and `history_count` say what each forecast rests on.
+        The columns `origin` and `history_count` say what each forecast rests on. A Spark
+        DataFrame gives a Spark DataFrame.
 
         Args:
             table: The histories, and the plans of any known-future variables.
@@ -181,10 +183,16 @@ class Forecaster:
 
         outputs = OutputColumns.parse_options(quantiles, thresholds)
         tables = self._collect_tables(table, notes, static_table)
-        inputs = self._get_state().model.prepare_prediction(tables, options, mllm)
-        forecasts = predict_table(
-            inputs, outputs, at=at, every=every, origin=origin, variables=variables
-        )
+        model = self._get_state().model
+        queries = {"at": at, "every": every, "origin": origin, "variables": variables}
+        if is_spark_frame(table):
+            from mmists_jax.spark.prediction import predict_frame
+
+            if plot is not None:
+                raise InputError("plot needs a local table; collect one id's rows, and call plot")
+            return predict_frame(model, tables, options, mllm, outputs, **queries)
+        inputs = model.prepare_prediction(tables, options, mllm)
+        forecasts = predict_table(inputs, outputs, **queries)
         if plot is not None:
             from mmists_jax.reporting import forecast_figure, style
 
@@ -232,7 +240,9 @@ class Forecaster:
         table: Sources | None = None,
         notes: Source | None = None,
         *,
-        split: str = "test",
+        split: str | None = None,
+        by: str | Sequence[str] | None = None,
+        period: Any = None,
         mllm: bool = True,
         thresholds: Mapping[str, float] | None = None,
         importance: bool = False,
@@ -246,6 +256,10 @@ class Forecaster:
             table: Another table to score. Defaults to the fitted data.
             notes: The notes of `table`.
             split: "train", "val", "test" or "all". Only "train" includes trained-on windows.
+                Defaults to "test", or with `table` and `by` to "all".
+            by: Some of "id", "period" and the static columns. Adds "groups", with a row of scores
+                for each group and variable, and a flag if they are worse than the held-out ones.
+            period: The length of a period, such as "1w".
             mllm: False scores the series branch alone.
             thresholds: A value for some variables. Scores the probabilities of exceeding it.
             importance: True adds the rows of `compute_feature_importance`.
@@ -253,6 +267,8 @@ class Forecaster:
             save_forecasts: A CSV or Parquet file for the run's forecasts and their true values.
             **options: `static_table`, and column and parsing options, as in `predict`.
         """
+        from mmists_jax.evaluation.monitoring.groups import parse_grouping
+        from mmists_jax.runs.monitoring import choose_default_split
         from mmists_jax.runs.scoring import evaluate_run
 
         outputs = OutputColumns.parse_options(None, thresholds)
@@ -261,8 +277,12 @@ class Forecaster:
         parsing = {name: options[name] for name in options if name in ("decimal", "encoding")}
         if forecasts is not None and table is None:  # the run stores its files' parsing options
             options = {name: options[name] for name in options.keys() - parsing.keys()}
+        split = split or choose_default_split(table, by)
         scored = self.load_evaluation_data(table, notes, split=split, mllm=mllm, **options)
-        return evaluate_run(scored, outputs, importance, forecasts, parsing, save_forecasts)
+        grouping = parse_grouping(by, period, scored.run.task)
+        return evaluate_run(
+            scored, outputs, importance, forecasts, parsing, save_forecasts, grouping
+        )
 
     @use_keywords()
     def compute_feature_importance(
@@ -304,7 +324,7 @@ class Forecaster:
         refit: bool | None = None,
         run: StrPath | None = None,
     ) -> pd.DataFrame:
-        """Trains a model for each fold, prints their scores, and returns their forecasts.
+        """Trains a model for each fold, and returns their forecasts.
 
         The columns are those of `predict`, with `fold`, `step` and the true `value`.
         `attrs["scores"]` has each fold's result of `evaluate`. This forecaster is left as it is.
@@ -330,14 +350,12 @@ class Forecaster:
         if self._is_mllm_auto:
             config = fitting.resolve_auto_mllm(config, folds[0].dataset)
 
-        from mmists_jax.reporting.tables import format_fold_scores
         from mmists_jax.training.fold_training import run_folds
 
         directory = None if run is None else parse_path(run).absolute()
         forecasts, scores = run_folds(
             config, folds, outputs, directory, self.store, self._pretrained_weights
         )
-        print(format_fold_scores(scores))
         forecasts.attrs["scores"] = scores
         return forecasts
 
@@ -348,7 +366,9 @@ class Forecaster:
         table: Sources | None = None,
         notes: Source | None = None,
         *,
-        split: str = "test",
+        split: str | None = None,
+        by: str | Sequence[str] | None = None,
+        period: Any = None,
         mllm: bool = True,
         **options: Any,
     ) -> None:
@@ -359,18 +379,24 @@ class Forecaster:
             table: Another table to score. Defaults to the fitted data.
             notes: The notes of `table`.
             split: The split to score, as in `evaluate`.
+            by: The groups to compare with the held-out scores, as in `evaluate`.
+            period: The length of a period, as in `evaluate`.
             mllm: False uses the series branch alone.
             **options: As in `evaluate`.
         """
+        from mmists_jax.evaluation.monitoring.groups import parse_grouping
         from mmists_jax.reporting.page import render_page
+        from mmists_jax.runs.monitoring import choose_default_split
 
         path = parse_path(path)
         # The other methods take a table first, which this one would overwrite.
         if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"{path} exists and is not an .html page; write to another file")
+        split = split or choose_default_split(table, by)
         scored = self.load_evaluation_data(table, notes, split=split, mllm=mllm, **options)
+        grouping = parse_grouping(by, period, scored.run.task)
         with write_atomically(path) as scratch:
-            scratch.write_text(render_page(scored), encoding="utf-8")
+            scratch.write_text(render_page(scored, grouping), encoding="utf-8")
         log.info(f"Wrote {path}.")
 
     @use_keywords()

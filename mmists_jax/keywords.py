@@ -12,7 +12,7 @@ from mmists_jax.errors import InputError
 _KEYWORDS = {field.name for field in dataclasses.fields(DataConfig)} | {
     *("at", "every", "origin", "split", "forecasts", "save_forecasts", "quantiles"),
     *("run", "fold_count", "refit", "variables"),
-    *("backbone", "config", "store"),
+    *("backbone", "config", "store", "by", "period"),
 }
 _RENAMED = {
     "data": "table=",

@@ -19,6 +19,7 @@ def main() -> None:
 
     forecaster = Forecaster.load(arguments.run, store=arguments.store, backbone=arguments.backbone)
     keywords = {"split": arguments.split, "mllm": not arguments.no_mllm}
+    keywords |= {"by": arguments.by, "period": arguments.period}
     keywords |= options.get_data_options(arguments)
     forecaster.report(arguments.out, arguments.data, arguments.notes_table, **keywords)
 

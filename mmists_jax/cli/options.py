@@ -254,11 +254,21 @@ class Parser(argparse.ArgumentParser):
         self._add_reading()
 
     def add_scored_data(self) -> None:
-        """Adds `--data`, `--split` and `--store`, which select the windows to score."""
+        """Adds the options that select the windows to score, and that group them."""
         self.add_table("other data than the run's own")
         self.add_argument(
-            "--split", default="test", choices=["train", "val", "test", "all"], help="default: test"
+            "--split",
+            choices=["train", "val", "test", "all"],
+            help="default: test, or with --data and --by, all",
         )
+        self.add_argument(
+            "--by",
+            nargs="+",
+            action="extend",
+            metavar="KEY",
+            help="id, period or a static column; flags groups that are worse than held-out data",
+        )
+        self.add_argument("--period", metavar="LENGTH", help="of --by period, such as 1w")
         self.add_store()
 
     def _add_reading(self) -> None:

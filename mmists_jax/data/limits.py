@@ -1,5 +1,10 @@
 """Size limits that reject input early, before it can exhaust memory."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from mmists_jax.data.samples import WindowSet
@@ -12,6 +17,30 @@ MAX_WINDOWS = 20_000_000
 MAX_WINDOW_ROWS = 2_000_000
 MAX_FORECASTS = 50_000_000
 MAX_EVENT_SUMS = 100_000_000
+
+
+class Limits(NamedTuple):
+    """The values of `MAX_FORECASTS` and `MAX_EVENT_SUMS` that apply to one call."""
+
+    forecast_count: int
+    event_sum_count: int
+
+
+_limits: contextvars.ContextVar[Limits] = contextvars.ContextVar("limits")
+
+
+@contextlib.contextmanager
+def apply_limits(limits: Limits) -> Iterator[None]:
+    """Uses `limits` within the block, in this thread."""
+    token = _limits.set(limits)
+    try:
+        yield
+    finally:
+        _limits.reset(token)
+
+
+def _get_limits() -> Limits:
+    return _limits.get(Limits(MAX_FORECASTS, MAX_EVENT_SUMS))
 
 
 def check_variable_count(variable_count: int) -> None:
@@ -63,17 +92,17 @@ def check_samples(samples: WindowSet) -> None:
 
 def check_event_sum_count(sum_count: int) -> None:
     """Raises `InputError` if the events would become more than `MAX_EVENT_SUMS` rows."""
-    if sum_count > MAX_EVENT_SUMS:
+    if sum_count > (limit := _get_limits().event_sum_count):
         raise InputError(
-            f"the events give {sum_count:,} sums, and the limit is {MAX_EVENT_SUMS:,}, as each is "
+            f"the events give {sum_count:,} sums, and the limit is {limit:,}, as each is "
             "a row; give a longer --event-interval, or check the earliest and the latest time"
         )
 
 
 def check_forecasts(rows: int) -> None:
     """Raises `InputError` if a result would have more than `MAX_FORECASTS` rows."""
-    if rows > MAX_FORECASTS:
+    if rows > (limit := _get_limits().forecast_count):
         raise InputError(
-            f"there are {rows:,} forecasts, and the limit is {MAX_FORECASTS:,}, as the result is "
-            "held in memory; give a longer --every, or fewer ids"
+            f"there are {rows:,} forecasts, and the limit is {limit:,}, as the result is "
+            "held in memory; give a longer --every, or fewer ids or queries"
         )

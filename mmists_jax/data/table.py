@@ -13,6 +13,7 @@ import pydantic
 from jaxtyping import Bool, Float, Int, Shaped
 
 from mmists_jax.data.durations import Duration
+from mmists_jax.data.shared_statistics import SharedStatistics
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.runtime import chunks
 from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask, find_run_starts
@@ -135,6 +136,7 @@ class Table:
     indicators: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     events: tuple[str, ...] = ()  # variables whose rows are sums over `event_interval`
     event_interval: Duration | None = None
+    shared_statistics: SharedStatistics | None = None  # if this is a part of a larger table
     # The rest have one entry for each record.
     statics: dict[str, Shaped[np.ndarray, " records"]] = dataclasses.field(default_factory=dict)
     groups: Sequence[str] | None = None

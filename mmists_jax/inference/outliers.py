@@ -70,6 +70,10 @@ class OutlierFilter:
         parts = [(is_cleaned, dataclasses.replace(samples[is_cleaned], table=cleaned))]
         return parts if is_cleaned.all() else [*parts, (~is_cleaned, samples[~is_cleaned])]
 
+    def clean_table(self, table: Table) -> Table:
+        """Returns `table` with all its outliers replaced, even those that are confirmed later."""
+        return self._get_cleaned_table(table)[0] or table
+
     def find_replaced_rows(self, samples: WindowSet) -> Int[np.ndarray, " outliers"]:
         """Returns the table's rows that are replaced in some sample's history."""
         rows = self._get_cleaned_table(samples.table)[1].row
@@ -147,7 +151,8 @@ def _replace_values(table: Table, outliers: Outliers) -> Table:
     value = chunks.copy_column(table.observations.value)
     value[outliers.row] = outliers.replacement
     observations = dataclasses.replace(table.observations, value=value)
-    return dataclasses.replace(table, observations=observations)
+    statistics = table.shared_statistics and table.shared_statistics.select_cleaned()
+    return dataclasses.replace(table, observations=observations, shared_statistics=statistics)
 
 
 def _measure_training_distance(

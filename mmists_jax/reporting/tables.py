@@ -7,6 +7,7 @@ import pandas as pd
 
 from mmists_jax.errors import format_count, format_names
 from mmists_jax.evaluation.bootstrap import CONFIDENCE_LEVEL, list_interval_warnings
+from mmists_jax.reporting.group_scores import build_group_table, describe_groups
 
 BASELINES = {
     "last_value": "last value",
@@ -117,6 +118,8 @@ def format_result(result: dict[str, Any]) -> str:
     tables = [_render_table(overall), *compared, _render_table(by_variable)]
     parts = [format_summary_line(result), *tables, SKILL_LEGEND]
     parts += [format_threshold(*item) for item in result.get("thresholds", {}).items()]
+    if groups := result.get("groups"):
+        parts += [_render_table(build_group_table(groups)), describe_groups(groups)]
     if "importance" in result:
         rows = {row["feature"]: row for row in result["importance"]}
         columns = {name: name for name in ("kind", "importance", "low", "high", "relative")}

@@ -11,6 +11,7 @@ from mmists_jax.config import load_config, to_data_settings
 from mmists_jax.data.forecasts import Forecasts
 from mmists_jax.data.samples import WindowSet
 from mmists_jax.embeddings.readers import MllmReaders
+from mmists_jax.evaluation.monitoring.groups import Grouping
 from mmists_jax.evaluation.scores import compute_scores
 from mmists_jax.inference.importance import compute_permutation_importance
 from mmists_jax.io.tabular.files import Source
@@ -19,6 +20,7 @@ from mmists_jax.io.tabular.outputs import OutputColumns
 from mmists_jax.io.tabular.writer import write_table
 from mmists_jax.io.window_export import build_query_table, build_time_columns
 from mmists_jax.runs.held_out import ScoredData
+from mmists_jax.runs.monitoring import monitor_groups
 from mmists_jax.runtime.paths import StrPath, parse_path
 
 
@@ -63,6 +65,7 @@ def evaluate_run(
     other_forecasts: Source | None,
     parsing_options: Mapping[str, Any],
     output_path: StrPath | None,
+    grouping: Grouping | None = None,
 ) -> dict[str, Any]:
     """`parsing_options` apply to `other_forecasts`. `output_path` gets the run's own."""
     outputs.check_variables(scored.run.task.targets)
@@ -80,6 +83,8 @@ def evaluate_run(
         table = table.assign(value=forecasts.queries.value, **numbers, **times)
         write_table(table, parse_path(output_path))
     result = score_forecasts(scored, forecasts, outputs.thresholds, other_columns)
+    if grouping:
+        result["groups"] = monitor_groups(scored, forecasts, grouping)
     if with_importance:
         result["importance"] = compute_selection_importance(scored).to_dict("records")
     return result

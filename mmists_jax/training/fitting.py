@@ -59,6 +59,7 @@ def fit_run(request: FitRequest, parent: "TrainedRun | None") -> tuple["Run", Da
     from mmists_jax.runs.directory import RunDirectory
     from mmists_jax.runs.loading import load_run
     from mmists_jax.runs.metadata import fit_metadata
+    from mmists_jax.runs.monitoring import store_held_out_scores
     from mmists_jax.training.stages import train_run
     from mmists_jax.training.warm_start import inherit_metadata
 
@@ -70,7 +71,8 @@ def fit_run(request: FitRequest, parent: "TrainedRun | None") -> tuple["Run", Da
         config, metadata, dataset, stores, directory, request.prior_weights, parent
     )
     backbone_directory = parent.backbone_directory if parent else None
-    return load_run(directory, config, metadata, backbone_directory), dataset
+    run = load_run(directory, config, metadata, backbone_directory)
+    return store_held_out_scores(run, dataset, stores, directory), dataset
 
 
 def _prepare_first_fit(

@@ -6,6 +6,7 @@ from mmists_jax import Forecaster, InputError
 from mmists_jax.config import DataConfig
 from mmists_jax.io.reading import InputTables
 from mmists_jax.preprocessing.folds import build_folds
+from mmists_jax.reporting.tables import format_fold_scores
 from mmists_jax.training.loop import Trainer
 from tests.support.commands import SMALL, call_main, to_options
 from tests.support.tables import HOURS, build_frame, build_ids
@@ -30,7 +31,8 @@ def test_folds_are_consecutive_and_hold_true_values(capsys):
     assert (forecasts["origin"] <= forecasts["time"]).all()
     assert len(forecasts.merge(TABLE)) == len(forecasts)
     assert len(TABLE[TABLE["time"] >= spans["min"].min()].merge(forecasts)) == len(forecasts)
-    printed = capsys.readouterr().out
+    assert not capsys.readouterr().out
+    printed = format_fold_scores(forecasts.attrs["scores"])
     assert all(text in printed for text in ("fold 3", "seasonal naive MSE", "load Brier"))
 
 

@@ -209,6 +209,7 @@ def _read_query_table(
             origins = queries.start_at_first_query(build_default_origins(table, task), last)
         rows, window = queries.match_origins(table, task, origins)
 
+    limits.check_forecasts(len(rows) * (len(targets) if names is None else 1))
     if names is None:
         variable = np.tile(get_variable_indices(targets, table.variables), len(rows))
         rows = rows.repeat(len(targets))

@@ -90,11 +90,10 @@ class PastStatistics:
         variable: Int[np.ndarray, " series"],
         end: Float[np.ndarray, " series"],
     ) -> Float[np.ndarray, "series columns"]:
-        # The table keeps them, as its samples may be forecast in several chunks.
-        key = "past statistics", history
-        if key not in table.cache:
-            table.cache[key] = _PrefixSummaries(table.observations, len(table.variables), history)
-        past = table.cache[key].summarise_prefixes(variable, end)
+        if table.shared_statistics:
+            past = table.shared_statistics.select_rows(table.variables, variable, end)
+        else:
+            past = _get_summaries(table, history).summarise_prefixes(variable, end)
         return past if self.fallback is None else _fill_empty_rows(past, self.fallback[variable])
 
 
@@ -213,6 +212,14 @@ class _PrefixSummaries:
             cache = self._caches[index]
             result[selected] = _summarise_before(self._time[rows], lagged, end[selected], cache)
         return result
+
+
+def _get_summaries(table: Table, history: float) -> _PrefixSummaries:
+    """The table keeps them, as its samples may be forecast in several chunks."""
+    key = "past statistics", history
+    if key not in table.cache:
+        table.cache[key] = _PrefixSummaries(table.observations, len(table.variables), history)
+    return table.cache[key]
 
 
 def _summarise_before(

@@ -25,6 +25,8 @@ SEASONAL_ANCHOR_COUNT = 5 * MEAN_COUNT
 SEASONAL_FEATURE_COUNT = MEAN_COUNT + 2 * CYCLE_COUNT
 # In squared bandwidths. At this difference of phase, an observation has a tenth of the weight.
 MAX_MISMATCH = 1.1544
+# In periods. Regular data have lags of exactly half a period, which rounding must not divide.
+MIN_LAG = 0.5003
 # Linear values are limited to this. Far above 0, their logarithm is nearly linear.
 MAX_LINEAR_VALUE = 1e3
 ADDITIVE_HEIGHT = 1e5
@@ -146,7 +148,7 @@ def _compute_phase_weights(
     lag = lag[None] * features.frequency[:, None, None]
     bandwidth = (0.2 * interval * features.frequency).clip(5e-4, 0.04)[:, None, None]
     mismatch = ((lag - jnp.round(lag)) * (1 / bandwidth)) ** 2
-    is_usable = mask[None, None] & (lag > 0.5)
+    is_usable = mask[None, None] & (lag > MIN_LAG)
     # Ages count from the nearest period that has an observation at the point's phase.
     is_match = is_usable & (mismatch < MAX_MISMATCH)
     nearest = jnp.where(is_match, lag, jnp.inf).min(axis=2, keepdims=True)
