@@ -13,6 +13,7 @@ nav:
   - api.md
   - method.md
   - results.md
+  - service.md
   - operations.md
   - architecture.md
 

@@ -13,7 +13,7 @@ _KEYWORDS = {field.name for field in dataclasses.fields(DataConfig)} | {
     *("at", "every", "origin", "split", "forecasts", "save_forecasts", "quantiles"),
     *("run", "fold_count", "refit", "variables"),
     *("statistic", "aggregate", "path_count", "seed", "significance"),
-    *("backbone", "config", "store"),
+    *("backbone", "config", "store", "by", "period"),
 }
 _RENAMED = {
     "data": "table=",
