@@ -120,6 +120,13 @@ def test_whole_past_excludes_later_rows_and_other_series(contexts):
     np.testing.assert_allclose(among_others.value[1] / among_others.value[1, 1], expected, 1e-5)
 
 
+def test_growth_is_not_extrapolated_over_gap_longer_than_series():
+    table = build_table(np.exp(np.arange(len(HOURS)) / 20)).head(140)
+    model = Forecaster.load_pretrained(horizon="1d")
+    forecasts = model.predict(table, origin=HOURS[0] + pd.Timedelta(days=60), every="1d")
+    assert forecasts["forecast"].max() < 3 * table["load"].max()
+
+
 IS_PROMOTED = np.random.default_rng(5).random(len(HOURS)) < 0.25
 PRICE = 9 + np.random.default_rng(6).integers(4, size=len(HOURS) // 4).repeat(4).astype(float)
 

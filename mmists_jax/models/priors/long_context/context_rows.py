@@ -70,4 +70,11 @@ def _select_past_rows(series: SeriesSet) -> ContextRows:
     origin = windows["origin"]
     first = rows.locate_rows(key, -np.inf)
     stop = rows.locate_rows(key, origin, windows["just_after"])
-    return ContextRows(rows.time, rows.value, first, stop, origin, np.full(len(key), np.inf))
+    # After a gap that outlasts the series itself, a trend would be extrapolated without limit, so
+    # only the newest value is kept.
+    is_stale = stop > first + 1
+    newest_time = rows.time[stop[is_stale] - 1]
+    max_gap = np.maximum(series.task.history, newest_time - rows.time[first[is_stale]])
+    is_stale[is_stale] = origin[is_stale] - newest_time > max_gap
+    start = np.where(is_stale, stop - 1, first)
+    return ContextRows(rows.time, rows.value, start, stop, origin, np.where(is_stale, 0, np.inf))
