@@ -61,13 +61,8 @@ class Pipeline:
         """Returns the samples with the prior's forecasts, which later calls then reuse."""
         if self.prior is None or samples.prior is not None:
             return samples
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(self.model.prepare_program)  # it loads while the prior forecasts
-            parts = [
-                (mask, self.prior.attach_forecasts(part, self.task))
-                for mask, part in self.outlier_filter.split_samples(samples)
-            ]
-        return merge_prior_forecasts(samples, parts)
+        parts = self.outlier_filter.split_samples(samples)
+        return merge_prior_forecasts(samples, [(mask, self._run_prior(x)) for mask, x in parts])
 
     def postprocess(self, forecasts: Forecasts, samples: WindowSet) -> Forecasts:
         """Returns the model's `forecasts` of `samples` after every postprocessor."""
@@ -75,10 +70,16 @@ class Pipeline:
             forecasts = postprocessor.apply(forecasts, samples)
         return forecasts.limit_mean()
 
+    def _run_prior(self, cleaned: WindowSet) -> WindowSet:
+        if self.prior is None or cleaned.prior is not None:
+            return cleaned
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self.model.prepare_program)  # it loads while the prior forecasts
+            return self.prior.attach_forecasts(cleaned, self.task)
+
     def _forecast_chunk(self, samples: WindowSet) -> Forecasts:
-        samples = self.attach_prior(samples)
-        parts = [
-            (mask, self.postprocess(self.model.forecast(part), part))
-            for mask, part in self.outlier_filter.split_samples(samples)
-        ]
+        parts = []
+        for mask, cleaned in self.outlier_filter.split_samples(samples):
+            part = self._run_prior(cleaned)
+            parts.append((mask, self.postprocess(self.model.forecast(part), part)))
         return merge_forecasts(samples, parts)

@@ -61,7 +61,7 @@ class PretrainedModel:
         if task.known_future and not self.prior.reads_known_future:
             log.warning(
                 "This prior ignores the known-future variables; leave "
-                "out --history to use one that can, or fit a model."
+                "out model.prior_weights to use one that can, or fit a model."
             )
         return PredictionInput(table, config, build_zero_shot_pipeline(self.prior, task))
 

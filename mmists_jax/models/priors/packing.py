@@ -119,7 +119,7 @@ def convert_to_float32(array: np.ndarray) -> np.ndarray:
 
 
 def run_batches(
-    run_network: Callable[[Any], Sequence[Any]],
+    run_network: Callable[[PackedBatch], Sequence[Any]],
     batches: Iterable[PackedBatch],
     query_count: int,
     hidden_width: int,
@@ -128,7 +128,7 @@ def run_batches(
     knots = np.empty((query_count, len(KNOT_LEVELS)))
     hidden = np.empty((query_count, hidden_width), np.float16)
     # The next batch is packed and dispatched before this one's result is read.
-    dispatched = ((batch, run_network(batch.inputs)) for batch in batches)
+    dispatched = ((batch, run_network(batch)) for batch in batches)
     progress = create_progress_bar(total=query_count, unit="forecast", leave=False, delay=5)
     for batch, arrays in iterate_with_lookahead(dispatched, 1):
         output = PriorOutput(*jax.device_get(arrays))

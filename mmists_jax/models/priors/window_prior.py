@@ -32,7 +32,7 @@ class WindowPrior:
         self.hidden_width = int(metadata["width"])
         parameters = jax.device_put({k: v.astype(np.float32) for k, v in arrays.items()})
         forward = _get_forward(self.hidden_width, int(metadata["layer_count"]))
-        self._run_network = functools.partial(forward, parameters)
+        self._run_network = lambda batch: forward(parameters, batch.inputs)
 
     def forecast(self, series: SeriesSet) -> PriorEstimates:
         """Returns the estimates of `series.queries`, in their order."""

@@ -1,7 +1,7 @@
 """The long-context prior, which reads a series' whole past and its id's known-future variables."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -41,23 +41,32 @@ class LongContextPrior:
 
     def forecast(self, series: SeriesSet) -> PriorEstimates:
         """Returns the estimates of `series.queries`, in their order."""
-        rows = select_context_rows(series)
-        layouts = packing.iterate_layouts(SHAPES, rows.stop - rows.start, series.query_series)
-        batches = (pack_contexts(series, rows, layout) for layout in layouts)
+        return self.forecast_batches(series, iterate_batches(series, select_context_rows(series)))
+
+    def forecast_batches(self, series: SeriesSet, batches: Iterable[PackedBatch]) -> PriorEstimates:
+        """Returns the estimates of `series.queries`, from the contexts that `batches` hold."""
         return packing.run_batches(
-            self.compute_marginals, batches, len(series.query_series), self.hidden_width
+            self._compute_marginals, batches, len(series.query_series), self.hidden_width
         )
 
     def run_network(self, contexts: Context) -> ContextOutput:
         """Returns all of the network's outputs, the copula's included, for a packed batch."""
         return ContextOutput(*self._forward(self._parameters, contexts))
 
-    def compute_marginals(self, contexts: Context) -> Sequence[Any]:
-        """Returns the fields of `PriorOutput` for a packed batch."""
-        return self.run_network(contexts)[: len(PriorOutput._fields)]
+    def _compute_marginals(self, batch: PackedBatch) -> Sequence[Any]:
+        return self.run_network(batch.inputs)[: len(PriorOutput._fields)]
 
 
-def pack_contexts(series: SeriesSet, rows: ContextRows, layout: BatchLayout) -> PackedBatch:
+def iterate_batches(
+    series: SeriesSet, rows: ContextRows, max_padding: int = packing.COMPILATION_SLOT_COUNT
+) -> Iterator[PackedBatch]:
+    """Yields the contexts of `rows`. `max_padding` is that of `packing.iterate_layouts`."""
+    counts = rows.stop - rows.start
+    for layout in packing.iterate_layouts(SHAPES, counts, series.query_series, max_padding):
+        yield _pack_contexts(series, rows, layout)
+
+
+def _pack_contexts(series: SeriesSet, rows: ContextRows, layout: BatchLayout) -> PackedBatch:
     """Returns a batch of `Context`, whose unit of time is its span plus the table's mean gap."""
     task = series.task
     owner = layout.series

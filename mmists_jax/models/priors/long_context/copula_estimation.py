@@ -9,19 +9,14 @@ import numpy as np
 from mmists_jax.data.samples import WindowSet
 from mmists_jax.data.table import Observations
 from mmists_jax.data.task import Task
-from mmists_jax.models.priors import packing
 from mmists_jax.models.priors.architectures import load_long_context_prior
 from mmists_jax.models.priors.base import Prior, PriorEstimates, SeriesSet
 from mmists_jax.models.priors.fitted_prior import FittedPrior
-from mmists_jax.models.priors.long_context.context import Context
-from mmists_jax.models.priors.long_context.context_prior import (
-    SHAPES,
-    LongContextPrior,
-    pack_contexts,
-)
+from mmists_jax.models.priors.long_context.context_prior import LongContextPrior, iterate_batches
 from mmists_jax.models.priors.long_context.context_rows import select_context_rows
 from mmists_jax.models.priors.long_context.copula import KERNEL_COUNT
 from mmists_jax.models.priors.long_context.copula_sampling import Copula
+from mmists_jax.models.priors.packing import PackedBatch, run_batches
 from mmists_jax.models.priors.series import PriorOutput
 from mmists_jax.models.priors.statistics import build_lagged_rows, summarise_rows
 from mmists_jax.models.priors.statistics_sources import PastStatistics
@@ -58,20 +53,17 @@ class _CopulaRecorder:
         self._copulas: list[Copula] = []
 
     def forecast(self, series: SeriesSet) -> PriorEstimates:
-        rows = select_context_rows(series)
-        layouts = list(packing.iterate_layouts(SHAPES, rows.stop - rows.start, series.query_series))
+        copula = allocate_copula(len(series.query_series))
         outputs = []
 
-        def run_network(contexts: Context) -> Sequence[Any]:
-            output = self._prior.run_network(contexts)
-            outputs.append((output.loadings, output.log_lead))
+        def run_batch(batch: PackedBatch) -> Sequence[Any]:
+            output = self._prior.run_network(batch.inputs)
+            outputs.append((batch.layout, (output.loadings, output.log_lead)))
             return output[: len(PriorOutput._fields)]
 
-        query_count = len(series.query_series)
-        batches = (pack_contexts(series, rows, layout) for layout in layouts)
-        estimates = packing.run_batches(run_network, batches, query_count, self.hidden_width)
-        copula = allocate_copula(query_count)
-        for layout, arrays in zip(layouts, outputs, strict=True):
+        batches = iterate_batches(series, select_context_rows(series))
+        estimates = run_batches(run_batch, batches, len(series.query_series), self.hidden_width)
+        for layout, arrays in outputs:
             for field, array in zip(copula, arrays, strict=True):
                 field[layout.query[layout.is_used]] = np.asarray(array)[layout.is_used]
         self._copulas.append(copula)

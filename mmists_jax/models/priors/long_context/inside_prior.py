@@ -6,14 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mmists_jax.data.table import Table
-from mmists_jax.models.priors import packing
 from mmists_jax.models.priors.base import PriorEstimates, SeriesSet
 from mmists_jax.models.priors.long_context.context import MAX_CONTEXT_LENGTH
-from mmists_jax.models.priors.long_context.context_prior import (
-    SHAPES,
-    LongContextPrior,
-    pack_contexts,
-)
+from mmists_jax.models.priors.long_context.context_prior import LongContextPrior, iterate_batches
 from mmists_jax.models.priors.long_context.context_rows import select_window_rows
 from mmists_jax.runtime.ragged import RowIndices
 
@@ -84,15 +79,7 @@ class InsidePrior:
         windows["record"] //= len(self.table.variables)
         by_id = dataclasses.replace(samples, table=self.table, windows=windows)
         series = dataclasses.replace(series, samples=by_id)
-        # Padding to a longer shape changes an estimate, so the other series must not decide it.
-        layouts = packing.iterate_layouts(
-            SHAPES, rows.stop - rows.start, series.query_series, max_padding=0
-        )
-        batches = (pack_contexts(series, rows, layout) for layout in layouts)
-        estimates = packing.run_batches(
-            self.pretrained.compute_marginals,
-            batches,
-            len(series.query_series),
-            self.pretrained.hidden_width,
-        )
+        # Padding to a longer shape changes an estimate's rounding, which other rows must not do.
+        batches = iterate_batches(series, rows, max_padding=0)
+        estimates = self.pretrained.forecast_batches(series, batches)
         return estimates._replace(hidden=estimates.hidden[:, :0])
