@@ -194,15 +194,9 @@ class Forecaster:
         inputs = model.prepare_prediction(tables, options, mllm)
         forecasts = predict_table(inputs, outputs, **queries)
         if plot is not None:
-            from mmists_jax.reporting import forecast_figure, style
+            from mmists_jax.reporting.forecast_figure import write_forecast_figure
 
-            task = inputs.pipeline.task
-            figure = forecast_figure.draw_table(
-                forecasts, inputs.table, task, inputs.config, plot_id, thresholds=thresholds
-            )
-            with write_atomically(parse_path(plot)) as scratch:
-                style.save_figure(figure, scratch)
-            log.info(f"Drew one id's forecasts into {plot}.")
+            write_forecast_figure(forecasts, inputs, parse_path(plot), plot_id, thresholds)
         return forecasts
 
     @use_keywords()

@@ -1,8 +1,10 @@
 """Replacing the rows of event variables by their sum in each interval."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -44,15 +46,16 @@ def sum_events(table: Table, end_time: float | None = None) -> Table:
     first, stop = _find_complete_intervals(table, events, index, end_time)
     limits.check_event_sum_count(int((stop - first).sum()) * len(table.events))
     others = table.observations.select_variables(~is_event)
-    if is_at_start.all():
-        others = _delay_measurements(table, others)
+    delayed: tuple[str, ...] = ()
+    if len(others) and is_at_start.any():
+        others, delayed = _delay_measurements(table, others, events, is_at_start, stop)
     parts = (
         tuple(vars(part).values())
         for rows in (_iterate_sums(table, events, index, first, stop), others.iterate_chunks())
         for part in rows
     )
     observations = Observations(*sort_rows(*chunks.concatenate_chunks(parts)))
-    return dataclasses.replace(table, observations=observations)
+    return dataclasses.replace(table, observations=observations, delayed_variables=delayed)
 
 
 def _locate_rows(table: Table, record: RowIndices, time: RowFloats) -> tuple[RowIndices, RowMask]:
@@ -157,17 +160,38 @@ def _compute_sum_times(table: Table, record: RowIndices, index: RowIndices) -> R
     return IntervalGrid.build(table, record, clock_time).compute_times(index)
 
 
-def _delay_measurements(table: Table, rows: Observations) -> Observations:
-    """Where times only name their interval, as dates do, a measurement is known at its end too.
+def delay_times(table: Table, record: RowIndices, time: RowFloats) -> RowFloats:
+    """Moves each time that is an interval's start to the time of that interval's sum."""
+    index, is_at_start = _locate_rows(table, record, time)
+    return np.where(is_at_start, _compute_sum_times(table, record, index), time)
 
-    Otherwise a day's other columns would precede, and reveal, that day's sum.
+
+def _delay_measurements(
+    table: Table,
+    rows: Observations,
+    events: Observations,
+    is_event_at_start: RowMask,
+    stop: RecordIndices,
+) -> tuple[Observations, tuple[str, ...]]:
+    """While an id's event times only name their interval, its measurements count from its end too.
+
+    Otherwise a day's other columns would precede, and reveal, that day's sum. Those of a partial
+    last interval are left out with it. Also returns the variables that have a delayed row.
     """
     is_measured = ~table.mark_variables(table.known_future)
+    first_time, _ = table.get_time_range(events)
+    is_timed = chunks.map_chunks(np.logical_not, is_event_at_start)
+    first_timed, _ = table.get_time_range(events.select_rows(is_timed))
+    has_delay = np.zeros(len(table.variables), bool)
 
-    def delay_times(record: np.ndarray, time: np.ndarray, variable: np.ndarray) -> np.ndarray:
-        index, is_at_start = _locate_rows(table, record, time)
-        is_delayed = is_at_start & is_measured[variable]
-        return np.where(is_delayed, _compute_sum_times(table, record, index), time)
+    def delay_rows(record: np.ndarray, time: np.ndarray, variable: np.ndarray) -> Any:
+        index, is_delayed = _locate_rows(table, record, time)
+        is_delayed &= is_measured[variable] & (time >= first_time[record])
+        is_delayed &= ~(time >= first_timed[record])
+        has_delay[variable[is_delayed]] = True
+        delayed_time = np.where(is_delayed, _compute_sum_times(table, record, index), time)
+        return delayed_time, ~is_delayed | (index != stop[record])
 
-    time = chunks.map_chunks(delay_times, rows.record, rows.time, rows.variable)
-    return dataclasses.replace(rows, time=time)
+    time, is_kept = chunks.map_chunks(delay_rows, rows.record, rows.time, rows.variable)
+    delayed = tuple(itertools.compress(table.variables, has_delay))
+    return dataclasses.replace(rows, time=time).select_rows(is_kept), delayed

@@ -136,6 +136,7 @@ class Table:
     indicators: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     events: tuple[str, ...] = ()  # variables whose rows are sums over `event_interval`
     event_interval: Duration | None = None
+    delayed_variables: tuple[str, ...] = ()  # measurements whose dates moved to their sums' times
     shared_statistics: SharedStatistics | None = None  # if this is a part of a larger table
     # The rest have one entry for each record.
     statics: dict[str, Shaped[np.ndarray, " records"]] = dataclasses.field(default_factory=dict)
@@ -176,6 +177,11 @@ class Table:
         if not self.known_future:
             return self.observations
         return self.observations.select_variables(~self.mark_variables(self.known_future))
+
+    @property
+    def interval_variables(self) -> tuple[str, ...]:
+        """The variables for which a query's time names an interval of events."""
+        return *self.events, *self.delayed_variables
 
     @property
     def indicator_variables(self) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Anomaly detection: each reading's p-value, under a distribution that is estimated without it.
 
-Three passes keep it fast. All readings are judged on short contexts. Those near a suspect are then
-judged without the suspects, and the remaining suspects on long contexts, which show more cycles.
+Three passes keep it fast. All readings are scored on short contexts. Those near a candidate are
+then scored without the candidates, and the remaining candidates on long contexts, with more cycles.
 """
 
 import dataclasses
@@ -25,10 +25,10 @@ from mmists_jax.models.priors.long_context.inside_prior import CausalContexts, T
 from mmists_jax.runtime import chunks
 from mmists_jax.runtime.ragged import RowFloats, RowIndices, RowMask
 
-# A reading with a lower p-value is a suspect, whatever `significance` is.
-SUSPECT_P_VALUE = 0.01
+# A reading with a lower p-value is a candidate, whatever `significance` is.
+CANDIDATE_P_VALUE = 0.01
 # Fewer other readings of a variable say nothing of its spread.
-MIN_EVIDENCE_COUNT = 3
+MIN_REFERENCE_COUNT = 3
 FOLD_COUNT = 5
 # Its multiples spread evenly over the folds, so that no fold hides one phase of a cycle.
 GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -39,19 +39,19 @@ MIN_BURST_JUMP_FACTOR = 3
 TAIL_SHAPE = 0.2
 # A reading that differs from a knot by this fraction of the knots' range equals it.
 VALUE_TOLERANCE = 1e-6
-# A calibration exponent of 1 counts as this many readings. A reading's surprise counts up to this.
+# A calibration exponent of 1 counts as this many readings. A reading's surprisal counts up to this.
 UNCALIBRATED_READING_COUNT = 30
-MAX_SURPRISE = 2.5
+MAX_SURPRISAL = 2.5
 EXPONENT_RANGE = (0.6, 1.7)
 
 _SIGNIFICANCE = pydantic.TypeAdapter(Annotated[float, pydantic.Field(gt=0, lt=1)])
 
 
-class Scheme(Protocol):
+class ScoringStrategy(Protocol):
     """Says which rows each reading is judged by.
 
     Attributes:
-        neighbour_offsets: The readings that a suspect affects, in rows from it.
+        neighbour_offsets: The readings that a candidate affects, in rows from it.
     """
 
     short_contexts: ClassVar[Contexts]
@@ -59,15 +59,15 @@ class Scheme(Protocol):
     neighbour_offsets: ClassVar[tuple[int, ...]]
 
     def iterate_folds(
-        self, rows: Observations, is_judged: RowMask
+        self, rows: Observations, is_scored: RowMask
     ) -> Iterator[tuple[RowMask, RowMask]]:
-        """Yields disjoint parts of `is_judged`, each with the rows to hide while it is judged."""
+        """Yields disjoint parts of `is_scored`, each with the rows to hide while it is judged."""
 
-    def sum_evidence(self, rows: Observations, values: RowFloats) -> RowFloats:
+    def sum_reference_rows(self, rows: Observations, values: RowFloats) -> RowFloats:
         """Returns the sum of `values` over the rows of its variable that each row may rest on."""
 
 
-class TwoSidedScheme:
+class TwoSidedScoring:
     """Cross-validation: a fold of scattered readings is hidden, and estimated from the rest."""
 
     # A fold has about as many readings in a short block as one row of a batch has queries.
@@ -76,21 +76,21 @@ class TwoSidedScheme:
     neighbour_offsets: ClassVar[tuple[int, ...]] = (-2, -1, 1, 2)
 
     def iterate_folds(
-        self, rows: Observations, is_judged: RowMask
+        self, rows: Observations, is_scored: RowMask
     ) -> Iterator[tuple[RowMask, RowMask]]:
         # A burst's readings share a fold, or each would confirm the next. Units are numbered across
         # series, so that no fold hides the same visit of every id.
         unit = np.cumsum(~mark_burst_continuations(rows))
         fold = (unit * GOLDEN_RATIO % 1 * FOLD_COUNT).astype(int)
         for index in range(FOLD_COUNT):
-            is_in_fold = is_judged & (fold == index)
+            is_in_fold = is_scored & (fold == index)
             yield is_in_fold, is_in_fold
 
-    def sum_evidence(self, rows: Observations, values: RowFloats) -> RowFloats:
+    def sum_reference_rows(self, rows: Observations, values: RowFloats) -> RowFloats:
         return np.asarray(np.bincount(rows.variable, values)[rows.variable] - values)
 
 
-class CausalScheme:
+class CausalScoring:
     """Each reading is forecast from the rows before it, so none has to be hidden."""
 
     short_contexts: ClassVar[Contexts] = CausalContexts(CONTEXT_LENGTHS[0])
@@ -98,11 +98,11 @@ class CausalScheme:
     neighbour_offsets: ClassVar[tuple[int, ...]] = (1, 2)
 
     def iterate_folds(
-        self, rows: Observations, is_judged: RowMask
+        self, rows: Observations, is_scored: RowMask
     ) -> Iterator[tuple[RowMask, RowMask]]:
-        yield is_judged, np.zeros_like(is_judged)
+        yield is_scored, np.zeros_like(is_scored)
 
-    def sum_evidence(self, rows: Observations, values: RowFloats) -> RowFloats:
+    def sum_reference_rows(self, rows: Observations, values: RowFloats) -> RowFloats:
         order = np.lexsort((rows.time, rows.variable))
         by_time = Events(rows.variable[order], rows.time[order])
         sums = np.cumulative_sum(values[order], include_initial=True)
@@ -124,7 +124,9 @@ def detect_table_anomalies(
     config = estimator.config
     rows = table.series_rows.select_variables(table.mark_variables(estimator.task.targets))
     limits.check_forecasts(len(rows))
-    expected, p_value = _judge_rows(estimator, rows, CausalScheme() if causal else TwoSidedScheme())
+    expected, p_value = _score_rows(
+        estimator, rows, CausalScoring() if causal else TwoSidedScoring()
+    )
     record = rows.record // len(table.variables)
     order = np.lexsort((rows.time, record))
     result = build_key_columns(table, config, record[order], rows.time[order], rows.variable[order])
@@ -134,14 +136,14 @@ def detect_table_anomalies(
     )
 
 
-def _judge_rows(
-    estimator: SeriesEstimator, rows: Observations, scheme: Scheme
+def _score_rows(
+    estimator: SeriesEstimator, rows: Observations, strategy: ScoringStrategy
 ) -> tuple[RowFloats, RowFloats]:
     """Returns each row's expected value and p-value."""
     expected, p_value = np.full((2, len(rows)), np.nan)
 
-    def run_pass(is_judged: RowMask, is_excluded: RowMask, contexts: Contexts) -> None:
-        for is_queried, is_hidden in scheme.iterate_folds(rows, is_judged):
+    def run_pass(is_scored: RowMask, is_excluded: RowMask, contexts: Contexts) -> None:
+        for is_queried, is_hidden in strategy.iterate_folds(rows, is_scored):
             if not is_queried.any():
                 continue
             visible = rows.select_rows(~(is_hidden | is_excluded))
@@ -151,37 +153,37 @@ def _judge_rows(
                 p_value[indices] = compute_p_values(forecasts)
 
     no_row = np.zeros(len(rows), bool)
-    has_evidence = _mark_rows_with_evidence(estimator, rows, scheme)
-    run_pass(has_evidence, no_row, scheme.short_contexts)
-    exponent = _fit_exponents(rows, p_value, scheme)
-    is_suspect = p_value**exponent < SUSPECT_P_VALUE
-    is_neighbour = _mark_neighbours(rows.record, is_suspect, scheme.neighbour_offsets)
-    run_pass(is_neighbour & has_evidence, is_suspect, scheme.short_contexts)
-    run_pass(p_value**exponent < SUSPECT_P_VALUE, no_row, scheme.long_contexts)
+    has_references = _mark_rows_with_references(estimator, rows, strategy)
+    run_pass(has_references, no_row, strategy.short_contexts)
+    exponent = _fit_exponents(rows, p_value, strategy)
+    is_candidate = p_value**exponent < CANDIDATE_P_VALUE
+    is_neighbour = _mark_neighbours(rows.record, is_candidate, strategy.neighbour_offsets)
+    run_pass(is_neighbour & has_references, is_candidate, strategy.short_contexts)
+    run_pass(p_value**exponent < CANDIDATE_P_VALUE, no_row, strategy.long_contexts)
     return expected, p_value**exponent
 
 
-def _mark_rows_with_evidence(
-    estimator: SeriesEstimator, rows: Observations, scheme: Scheme
+def _mark_rows_with_references(
+    estimator: SeriesEstimator, rows: Observations, strategy: ScoringStrategy
 ) -> RowMask:
     """Whether the variable's spread is known, and after a series' first row, the size of a step."""
     if not estimator.statistics.min_constant_row_count:  # a run's statistics need no further rows
         return np.ones(len(rows), bool)
     is_first = np.diff(rows.record, prepend=-1) != 0
-    has_spread = scheme.sum_evidence(rows, np.ones(len(rows))) >= MIN_EVIDENCE_COUNT
-    return has_spread & (is_first | (scheme.sum_evidence(rows, 1.0 * ~is_first) > 0))
+    has_spread = strategy.sum_reference_rows(rows, np.ones(len(rows))) >= MIN_REFERENCE_COUNT
+    return has_spread & (is_first | (strategy.sum_reference_rows(rows, 1.0 * ~is_first) > 0))
 
 
-def _fit_exponents(rows: Observations, p_value: RowFloats, scheme: Scheme) -> RowFloats:
+def _fit_exponents(rows: Observations, p_value: RowFloats, strategy: ScoringStrategy) -> RowFloats:
     """Returns the power that calibrates each p-value, from other readings of its variable.
 
-    Where a calibrated p-value is below 0.5, its surprise, -log(2 p), is exponential with mean 1.
+    Where a calibrated p-value is below 0.5, its surprisal, -log(2 p), is exponential with mean 1.
     The limit on it keeps anomalies from counting for more than ordinary large errors do.
     """
     is_counted = p_value < 0.5
-    surprise = -np.log((2 * p_value).clip(min=np.exp(-MAX_SURPRISE))) / -np.expm1(-MAX_SURPRISE)
+    surprisal = -np.log((2 * p_value).clip(min=np.exp(-MAX_SURPRISAL))) / -np.expm1(-MAX_SURPRISAL)
     count, total = (
-        scheme.sum_evidence(rows, np.where(is_counted, x, 0.0)) for x in (1.0, surprise)
+        strategy.sum_reference_rows(rows, np.where(is_counted, x, 0.0)) for x in (1.0, surprisal)
     )
     exponent = (count + UNCALIBRATED_READING_COUNT) / (total + UNCALIBRATED_READING_COUNT)
     return np.asarray(exponent.clip(*EXPONENT_RANGE))

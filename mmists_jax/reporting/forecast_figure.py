@@ -1,9 +1,11 @@
 """A figure of one id's forecasts, over its observations."""
 
 import dataclasses
+import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import matplotlib.dates
@@ -18,6 +20,7 @@ from mmists_jax.data.local_time import to_local, to_timestamps
 from mmists_jax.data.table import Table, get_variable_indices
 from mmists_jax.data.task import Task
 from mmists_jax.errors import InputError, format_names
+from mmists_jax.inference.prediction import PredictionInput
 from mmists_jax.io.tabular.files import Source, read_raw_table
 from mmists_jax.io.tabular.keys import read_names
 from mmists_jax.io.tabular.numbers import parse_numbers
@@ -25,14 +28,32 @@ from mmists_jax.io.tabular.origin_reader import read_keys
 from mmists_jax.io.tabular.outputs import OutputColumns, get_output_name
 from mmists_jax.io.tabular.raw_table import get_name_key
 from mmists_jax.reporting.path_figure import draw_paths, read_path_columns
-from mmists_jax.reporting.style import DisplayedFigure, apply_style
+from mmists_jax.reporting.style import DisplayedFigure, apply_style, save_figure
+from mmists_jax.runtime.filesystem import write_atomically
 from mmists_jax.runtime.ragged import RowFloats
+
+log = logging.getLogger("mmists")
 
 MAX_PANEL_COUNT = 6
 MAX_ORIGIN_COUNT = 30  # of a backtest, the latest are drawn
 # The value axis leaves out an observation this many ranges beyond all else that its panel shows.
 MAX_OUTLIER_DISTANCE = 3
 QUANTILE_COLUMN = re.compile(r"q0\.\d+")
+
+
+def write_forecast_figure(
+    forecasts: pd.DataFrame,
+    inputs: PredictionInput,
+    path: Path,
+    chosen_id: object,
+    thresholds: Mapping[str, float] | None,
+) -> None:
+    """Writes `draw_table` atomically, in the format of the suffix of `path`."""
+    task = inputs.pipeline.task
+    figure = draw_table(forecasts, inputs.table, task, inputs.config, chosen_id, None, thresholds)
+    with write_atomically(path) as scratch:
+        save_figure(figure, scratch)
+    log.info(f"Drew one id's forecasts into {path}.")
 
 
 def draw_table(

@@ -26,10 +26,10 @@ from mmists_jax.server.served_model import ServedModel
 log = logging.getLogger("mmists")
 
 MAX_PROBLEM_COUNT = 10
-_REFUSALS: dict[int | str, dict[str, Any]] = {
+_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     400: {"description": "The body is not UTF-8."},
     413: {"description": f"The body has more than {schemas.MAX_BODY_BYTE_COUNT:,} bytes."},
-    422: {"description": "A field is invalid, or exceeds a limit.", "model": schemas.Refusal},
+    422: {"description": "A field is invalid, or exceeds a limit.", "model": schemas.ErrorResponse},
 }
 
 
@@ -39,12 +39,14 @@ def create_app(get_model: Callable[[], ServedModel], api_key: str | None = None)
         title="mmists", version=importlib.metadata.version("mmists"), redoc_url=None
     )
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=schemas.MAX_BODY_BYTE_COUNT)
-    app.add_exception_handler(RequestValidationError, _refuse_invalid_body)
+    app.add_exception_handler(RequestValidationError, _handle_invalid_body)
     # Requests run in turn, which bounds memory. The readers also change the warning filters of the
     # whole process, which is not thread-safe.
     executor = ThreadPoolExecutor(1)
     router = (
-        fastapi.APIRouter(responses=_REFUSALS) if api_key is None else _build_keyed_router(api_key)
+        fastapi.APIRouter(responses=_ERROR_RESPONSES)
+        if api_key is None
+        else _build_keyed_router(api_key)
     )
     for route in ROUTES:
         router.add_api_route(
@@ -81,7 +83,7 @@ def _build_keyed_router(api_key: str) -> fastapi.APIRouter:
         if not secrets.compare_digest(token.credentials.encode(), api_key.encode()):
             raise fastapi.HTTPException(401, "The API key is wrong", {"WWW-Authenticate": "Bearer"})
 
-    responses = _REFUSALS | {401: {"description": "The API key is missing or wrong."}}
+    responses = _ERROR_RESPONSES | {401: {"description": "The API key is missing or wrong."}}
     return fastapi.APIRouter(dependencies=[fastapi.Depends(check_key)], responses=responses)
 
 
@@ -100,7 +102,7 @@ def _build_endpoint(
         try:
             content = route.compute_response(model.forecaster, model.name, body)
         except InputError as error:
-            return _refuse([describe_input_error(error, body)])
+            return _build_error_response([describe_input_error(error, body)])
         except Exception as error:  # its message may quote a row, so only its stack is logged
             stack = "".join(traceback.format_tb(error.__traceback__))
             log.error(f"/{route.method} raised {type(error).__name__} at\n{stack}")
@@ -113,12 +115,14 @@ def _build_endpoint(
     return run_in_executor
 
 
-def _refuse_invalid_body(request: Any, error: Any) -> fastapi.Response:
+def _handle_invalid_body(request: Any, error: Any) -> fastapi.Response:
     """FastAPI's own handler would send back every invalid input, which may be a whole table."""
     problems = error.errors()[:MAX_PROBLEM_COUNT]
-    return _refuse([schemas.Problem.model_construct(**problem) for problem in problems])
+    return _build_error_response(
+        [schemas.Problem.model_construct(**problem) for problem in problems]
+    )
 
 
-def _refuse(problems: list[schemas.Problem]) -> fastapi.Response:
+def _build_error_response(problems: list[schemas.Problem]) -> fastapi.Response:
     content = json.dumps({"detail": list(map(dict, problems))})
     return fastapi.Response(content, 422, media_type="application/json")

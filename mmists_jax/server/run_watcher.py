@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmists_jax.errors import InputError
-from mmists_jax.runs.directory import CHECKPOINTS, METADATA, PRIOR_WEIGHTS, REFIT, RunDirectory
+from mmists_jax.runs.directory import (
+    CHECKPOINTS,
+    HELD_OUT_SCORES,
+    METADATA,
+    PRIOR_WEIGHTS,
+    REFIT,
+    RunDirectory,
+)
 from mmists_jax.server.served_model import ServedModel
 
 log = logging.getLogger("mmists")
@@ -34,7 +41,9 @@ def read_version(path: Path) -> RunVersion | None:
             *(path / CHECKPOINTS).rglob("*"),
             *(path / REFIT).rglob("*"),
         ]
-        statuses = {file: file.stat() for file in (*path.iterdir(), *weights) if file.is_file()}
+        # The held-out scores are written after training, and no route reads them.
+        others = [file for file in path.iterdir() if file.name != HELD_OUT_SCORES]
+        statuses = {file: file.stat() for file in (*others, *weights) if file.is_file()}
         files = frozenset((file, s.st_size, s.st_mtime_ns) for file, s in statuses.items())
         times = [modified for file, _, modified in files if file in weights]
         return RunVersion(max(times, default=0), path, files)

@@ -137,7 +137,7 @@ class Problem(pydantic.BaseModel):
     type: str
 
 
-class Refusal(pydantic.BaseModel):
+class ErrorResponse(pydantic.BaseModel):
     """The body of a response with the status 422."""
 
     detail: list[Problem]

@@ -74,7 +74,8 @@ def _warm_up(
         # The other routes run the long-context prior, even if `predict` does not.
         for shape in context_prior.SHAPES:
             window = examples.build_window(shape.length - 1, 1)
-            forecaster.impute(window["table"], at=window["at"])
+            with contextlib.suppress(InputError):  # sums of events cannot be imputed
+                forecaster.impute(window["table"], at=window["at"])
     model = ServedModel(forecaster, name, examples.build_example())
     for route in ROUTES:
         request = route.request_type(**route.select_fields(model.example))

@@ -12,6 +12,7 @@ from mmists_jax.embeddings.readers import MllmStores
 from mmists_jax.errors import InputError
 from mmists_jax.io.reading import InputTables, read_source
 from mmists_jax.io.tabular.files import is_on_disk
+from mmists_jax.io.tabular.time_parser import is_now
 from mmists_jax.migration import migrate_settings
 from mmists_jax.preprocessing.dataset_builder import build_dataset
 
@@ -108,6 +109,8 @@ def resolve_config(config: Config, tables: InputTables, stored_refit: bool | Non
     Args:
         stored_refit: The setting of a run that resumes, which replaces the default.
     """
+    if is_now(config.data.events_until):
+        raise InputError("a run must read its table again, so give --events-until a time, not now")
     settings: dict[str, Any] = {}
     if config.train.refit is None:
         default = not (config.data.benchmark or config.is_zero_shot)

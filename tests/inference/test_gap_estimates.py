@@ -37,8 +37,8 @@ def compute_p_values(values, knots, **fields):
     "contexts",
     [
         *(gap_class.contexts for gap_class in GAP_CLASSES),
-        anomalies.TwoSidedScheme.short_contexts,
-        anomalies.TwoSidedScheme.long_contexts,
+        anomalies.TwoSidedScoring.short_contexts,
+        anomalies.TwoSidedScoring.long_contexts,
     ],
 )
 @pytest.mark.parametrize("row_count", [5, 130, 3000])
@@ -118,7 +118,7 @@ def test_bursts_are_short_runs_that_return():
 
 def test_folds_separate_neighbours_and_weekly_repeats():
     rows = build_rows(np.arange(200))
-    folds = anomalies.TwoSidedScheme().iterate_folds(rows, np.ones(200, bool))
+    folds = anomalies.TwoSidedScoring().iterate_folds(rows, np.ones(200, bool))
     masks = np.array([is_hidden for _, is_hidden in folds])
     assert (masks.sum(axis=0) == 1).all()
     for lag in (1, 2, 7):

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from mmists_jax import Forecaster
 from mmists_jax.config import DataConfig
 from mmists_jax.data import limits
 from mmists_jax.data.times import to_time_column
@@ -236,3 +237,29 @@ def test_other_step_is_rejected_only_for_events():
 def test_invalid_options_are_rejected(options, message):
     with pytest.raises(InputError, match=message):
         read_sums(build_trips(), **options)
+
+
+def build_daily_rows():
+    days = pd.date_range("2025-03-03", periods=20)
+    return pd.DataFrame({"id": "a", "time": days, "minutes": 5, "price": np.arange(20.0)})
+
+
+def test_dated_measurement_counts_from_end_of_its_interval():
+    rows = build_daily_rows()
+    sums = read_sums(rows)["a"]
+    assert sums["price"].index.equals(sums["minutes"].index)
+    timed = pd.DataFrame({"id": "a", "time": [pd.Timestamp("2025-04-01 09:30")], "minutes": 1})
+    pd.testing.assert_series_equal(
+        read_sums(pd.concat([rows, timed]))["a"]["price"].iloc[:19], sums["price"]
+    )
+
+
+def test_query_of_dated_measurement_names_its_interval():
+    at = pd.DataFrame({"id": ["a"], "time": pd.Timestamp("2025-03-24"), "variable": "price"})
+    _, time = request_keys(build_daily_rows(), at=at, targets=("price",))
+    assert time.tolist() == [pd.Timestamp("2025-03-25") - SECOND]
+
+
+def test_fit_rejects_events_until_now():
+    with pytest.raises(InputError, match="not now"):
+        Forecaster(**DAILY, events_until="now").fit(build_trips())

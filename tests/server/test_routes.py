@@ -155,3 +155,10 @@ def test_schemathesis_finds_no_fault(client, tmp_path):
     result = run_command("schemathesis.cli", "run", url, *options, cwd=tmp_path)
     assert result.returncode == 0, result.stdout
     assert "Tested: 6" in result.stdout
+
+
+@pytest.mark.slow
+def test_model_of_events_warms_up():
+    forecaster = Forecaster.load_pretrained(horizon="7d", events=["sales"], event_interval="1d")
+    example = ServedModel.from_pretrained(forecaster).example
+    assert len(forecaster.predict_aggregate(example["rows"], every=example["every"])) == 1

@@ -8,13 +8,12 @@ import pandas as pd
 from mmists_jax.config import DataConfig
 from mmists_jax.data import limits
 from mmists_jax.data.durations import Duration
+from mmists_jax.data.event_sums import delay_times
 from mmists_jax.data.local_time import (
     Calendar,
     from_local,
     from_local_causally,
     to_local,
-    to_seconds,
-    to_timestamps,
 )
 from mmists_jax.data.origins import compute_offset
 from mmists_jax.data.table import Table, get_variable_indices
@@ -23,7 +22,7 @@ from mmists_jax.errors import InputError, format_names
 from mmists_jax.io.tabular.files import Source, read_raw_table
 from mmists_jax.io.tabular.keys import find_key_columns, read_names
 from mmists_jax.io.tabular.origin_reader import read_keys
-from mmists_jax.io.tabular.query_grids import parse_step
+from mmists_jax.io.tabular.query_grids import build_offset_grids, parse_step
 from mmists_jax.io.tabular.request_reader import build_key_columns
 from mmists_jax.runtime.ragged import RowFloats, RowIndices, expand_ranges
 
@@ -79,7 +78,11 @@ def _read_query_table(
     headers[time_column] = config.get_column("time")
     keys = raw_table.frame[list(headers)].iloc[rows].rename(columns=headers).reset_index(drop=True)
     keys[config.get_column("variable")] = np.array(table.variables, object)[variable]
-    return ImputationRequest(keys, record[rows], time[rows], variable)
+    record = record[rows]
+    time = time[rows]
+    if (is_delayed := table.mark_variables(table.delayed_variables)[variable]).any():
+        time = np.where(is_delayed, delay_times(table, record, time), time)
+    return ImputationRequest(keys, record, time, variable)
 
 
 def _build_grid(
@@ -98,10 +101,10 @@ def _build_grid(
         step_index, owner = expand_ranges(np.zeros_like(records), step_counts.astype(int) + 1)
         time = Calendar(table, records[owner]).shift_times(first[owner], step, step_index)
     else:
-        spans = zip(*(to_local(end, records, table.zones) for end in (first, last)), strict=True)
-        grids = [pd.date_range(*to_timestamps(np.array(span)), freq=step) for span in spans]
+        spans = np.column_stack([to_local(end, records, table.zones) for end in (first, last)])
+        grids = build_offset_grids(spans, step, variable_count)
         owner = np.arange(len(records)).repeat([len(grid) for grid in grids])
-        time = from_local(np.concatenate([*map(to_seconds, grids)]), records[owner], table.zones)
+        time = from_local(np.concatenate(grids), records[owner], table.zones)
     record = records[owner]
     is_calendar_step = not isinstance(step, Duration) or step.day_count or step.month_count
     if is_calendar_step and (offsets := table.utc_offsets) is not None:

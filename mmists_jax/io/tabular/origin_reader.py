@@ -67,9 +67,7 @@ def read_origins(
     if is_origin_table(origin):
         table, record, written = _read_origin_table(origin, table, config)
     else:
-        times = _parse_origin_times(origin, task, config)
-        if is_now(origin):
-            _warn_of_future_rows(table, times[0])
+        times = _parse_origin_times(origin, table, task, config)
         limits.check_forecasts(len(table.ids) * len(times))
         record = np.arange(len(table.ids)).repeat(len(times))
         written = np.tile(times, len(table.ids))
@@ -143,10 +141,15 @@ def _read_origin_table(
     return read_keys(raw_table, table, dataclasses.replace(config, time_column=column))
 
 
-def _parse_origin_times(origin: Any, task: Task, config: DataConfig) -> Float[np.ndarray, " times"]:
+def _parse_origin_times(
+    origin: Any, table: Table, task: Task, config: DataConfig
+) -> Float[np.ndarray, " times"]:
     times = list(origin) if pd.api.types.is_list_like(origin) else [origin]
     if not times or isinstance(origin, Mapping) or any(map(pd.api.types.is_list_like, times)):
         raise InputError(
             "--origin takes a time, a flat and non-empty list of times, or a table of id and origin"
         )
-    return np.array([parse_instant(time, "--origin", task.clock, config) for time in times])
+    parsed = np.array([parse_instant(time, "--origin", task.clock, config) for time in times])
+    if any(is_current := list(map(is_now, times))):
+        _warn_of_future_rows(table, parsed[is_current][0])
+    return parsed

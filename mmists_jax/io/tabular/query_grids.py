@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from pandas.tseries.frequencies import to_offset
 
 from mmists_jax.config import serialise_value
@@ -122,6 +123,22 @@ def _step_by_duration(
     return window[is_within], time[is_within]
 
 
+def build_offset_grids(
+    spans: Float[np.ndarray, "spans 2"], offset: pd.offsets.BaseOffset, target_count: int
+) -> list[RowFloats]:
+    """Returns the offset's dates in each span of local time. It stops at the limit on forecasts."""
+    grids = []
+    forecast_count = 0
+    for span in spans:
+        try:
+            grids.append(to_seconds(pd.date_range(*to_timestamps(span), freq=offset)))
+        except ValueError as error:
+            raise InputError(f"--every is {offset}, which is not a valid step: {error}") from None
+        forecast_count += target_count * len(grids[-1])
+        limits.check_forecasts(forecast_count)
+    return grids
+
+
 def _step_by_offset(
     table: Table, task: Task, origins: Origins, offset: pd.offsets.BaseOffset, target_count: int
 ) -> tuple[RowIndices, RowFloats]:
@@ -132,10 +149,7 @@ def _step_by_offset(
     local_origin = to_local(origins.time, zone_index, zones)
     local_spans = np.column_stack([local_origin, to_local(ends, zone_index, zones)])
     spans, span_index = np.unique(local_spans, axis=0, return_inverse=True)
-    try:
-        grids = [to_seconds(pd.date_range(*to_timestamps(span), freq=offset)) for span in spans]
-    except ValueError as error:
-        raise InputError(f"--every is {offset}, which is not a valid step: {error}") from None
+    grids = build_offset_grids(spans, offset, target_count)
     edges = compute_offsets(np.array([len(grid) for grid in grids]))
     limits.check_forecasts(int(np.diff(edges)[span_index].sum()) * target_count)
     rows, window = expand_ranges(edges[span_index], edges[span_index + 1])

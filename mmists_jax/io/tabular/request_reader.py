@@ -190,7 +190,7 @@ def _read_query_table(
     variable_column = raw_table.find_column(config.get_column("variable"))
     names = None if variable_column is None else read_names(raw_table, variable_column, targets)
     queries = _QueryRows(raw_table, *find_key_columns(raw_table, config, table), record, time)
-    if {*targets} & {*table.events}:
+    if {*targets} & {*table.interval_variables}:
         is_event = _mark_event_queries(table, names, targets)
         time = np.where(is_event, queries.find_sum_times(table, config), time)
         queries = dataclasses.replace(queries, time=time)
@@ -228,11 +228,12 @@ def _mark_event_queries(
     table: Table, names: pd.Categorical | None, targets: tuple[str, ...]
 ) -> RowMask | bool:
     if names is not None:
-        return names.isin(table.events)
-    if others := [name for name in targets if name not in table.events]:
+        return names.isin(table.interval_variables)
+    if others := [name for name in targets if name not in table.interval_variables]:
         raise InputError(
-            f"a query's time is an interval for {format_names(table.events)}, and an instant for "
-            f"{format_names(others)}; give the queries a variable column, or pass --variables"
+            f"a query's time is an interval for {format_names(table.interval_variables)}, and an "
+            f"instant for {format_names(others)}; give the queries a variable column, or pass "
+            "--variables"
         )
     return True
 
