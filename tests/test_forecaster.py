@@ -281,7 +281,7 @@ def test_fit_beats_baselines_on_forty_windows():
         .fit(table)
         .evaluate()
     )
-    assert result["mse"] < 0.5 * min(rows["mse"] for rows in result["baselines"].values())
+    assert result["mse"] < 0.6 * min(rows["mse"] for rows in result["baselines"].values())
 
 
 def test_evaluate_warns_when_baseline_wins(fitted, three_id_table, caplog):

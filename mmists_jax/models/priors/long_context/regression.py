@@ -83,6 +83,8 @@ def invert_matrix(matrix: Float[Array, "size size"]) -> Float[Array, "size size"
 
     `jnp.linalg.inv` calls LAPACK, which a process that only loads stored programs has not loaded.
     """
+    if not len(matrix):  # an empty scan cannot run eagerly
+        return matrix
 
     def eliminate_column(rows: Array, unit: Float[Array, " size"]) -> tuple[Array, None]:
         column = (rows[:, : len(unit)] * unit[None]).sum(axis=1)
