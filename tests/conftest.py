@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -43,6 +44,12 @@ def keep_all_programs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(network, "_get_programs", functools.cache(network._get_programs.__wrapped__))
         yield
+
+
+@pytest.fixture(autouse=True)
+def unload_notebook_kernel():
+    """The notebook test imports it, which would send later progress bars to standard output."""
+    sys.modules.pop("ipykernel", None)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """What users see: figures, score tables and progress."""
 
 import itertools
-import sys
 
 import numpy as np
 import pandas as pd
@@ -77,7 +76,6 @@ def test_scores_fit_the_line_width_and_lose_no_column():
 
 
 def test_progress_without_a_terminal_is_an_occasional_line(capsys, monkeypatch):
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)  # the notebook test imports it
     clock = itertools.count(step=progress.LINE_INTERVAL_SECONDS / 10)
     monkeypatch.setattr(progress, "monotonic", clock.__next__)
     for is_hidden in (False, True):
