@@ -184,6 +184,11 @@ class Table:
         return *self.events, *self.delayed_variables
 
     @property
+    def input_only_variables(self) -> tuple[str, ...]:
+        """The known-future variables and the indicators, which are never forecast or cleaned."""
+        return *self.known_future, *self.indicator_variables
+
+    @property
     def indicator_variables(self) -> tuple[str, ...]:
         """The variables of all categorical columns."""
         return tuple(itertools.chain(*self.indicators.values()))

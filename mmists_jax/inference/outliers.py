@@ -99,7 +99,7 @@ class OutlierFilter:
 
     def _find_table_outliers(self, table: Table) -> Outliers:
         observations = table.observations
-        is_measured = ~table.mark_variables((*table.known_future, *table.indicator_variables))
+        is_measured = ~table.mark_variables(table.input_only_variables)
         # Chunks start at a record's first row, so that each series is judged whole.
         firsts = observations.record[:: chunks.CHUNK_ROW_COUNT]
         edges = [*np.unique(np.searchsorted(observations.record, firsts)), len(observations)]

@@ -52,7 +52,7 @@ class SeriesEstimator:
         """
         given = self.task.targets if variables is None else variables
         names = tuple(dict.fromkeys(np.ravel(np.array(given, str)).tolist()))
-        inputs = {*self.table.known_future, *self.table.indicator_variables}
+        inputs = set(self.table.input_only_variables)
         measured = [name for name in self.task.variables if name not in inputs]
         if not names or not set(names) <= set(measured):
             raise InputError(

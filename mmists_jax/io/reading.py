@@ -134,7 +134,7 @@ def choose_targets(config: DataConfig, table: Table) -> tuple[str, ...]:
             f"{format_names(both)} is in both --targets and --known-future; what is known in "
             "advance is an input, and is not forecast"
         )
-    inputs = {*table.known_future, *table.indicator_variables}
+    inputs = set(table.input_only_variables)
     targets = config.targets or table.events or tuple(n for n in table.variables if n not in inputs)
     if not targets:
         options = "--known-future or --categorical" if table.indicators else "--known-future"

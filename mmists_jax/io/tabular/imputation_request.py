@@ -20,7 +20,7 @@ from mmists_jax.data.table import Table, get_variable_indices
 from mmists_jax.data.task import Task
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.io.tabular.files import Source, read_raw_table
-from mmists_jax.io.tabular.keys import find_key_columns, read_names
+from mmists_jax.io.tabular.keys import find_key_columns, read_names, select_query_keys
 from mmists_jax.io.tabular.origin_reader import read_keys
 from mmists_jax.io.tabular.query_grids import build_offset_grids, parse_step
 from mmists_jax.io.tabular.request_reader import build_key_columns
@@ -73,10 +73,7 @@ def _read_query_table(
         raw_table.reject_cells(column, ~names.isin(variables), problem)
         rows = np.arange(len(time))
         variable = get_variable_indices(names.categories.tolist(), table.variables)[names.codes]
-    id_column, time_column = find_key_columns(raw_table, config, table)
-    headers = {id_column: config.get_column("id")} if id_column else {}
-    headers[time_column] = config.get_column("time")
-    keys = raw_table.frame[list(headers)].iloc[rows].rename(columns=headers).reset_index(drop=True)
+    keys = select_query_keys(raw_table, *find_key_columns(raw_table, config, table), rows, config)
     keys[config.get_column("variable")] = np.array(table.variables, object)[variable]
     record = record[rows]
     time = time[rows]

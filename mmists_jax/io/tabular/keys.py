@@ -20,6 +20,19 @@ from mmists_jax.runtime.spill import allocate_array
 log = logging.getLogger("mmists")
 
 
+def select_query_keys(
+    raw_table: RawTable,
+    id_column: str | None,
+    time_column: str,
+    rows: RowIndices,
+    config: DataConfig,
+) -> pd.DataFrame:
+    """Returns the ids and times of `rows` as they were given, under the names in `config`."""
+    names = {id_column: config.get_column("id")} if id_column else {}
+    names[time_column] = config.get_column("time")
+    return raw_table.frame[list(names)].iloc[rows].rename(columns=names).reset_index(drop=True)
+
+
 def find_key_columns(
     raw_table: RawTable, config: DataConfig, table: Table
 ) -> tuple[str | None, str]:

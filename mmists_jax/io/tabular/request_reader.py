@@ -19,7 +19,7 @@ from mmists_jax.data.task import Task
 from mmists_jax.data.times import format_time, to_time_column
 from mmists_jax.errors import InputError, format_names
 from mmists_jax.io.tabular.files import Source, read_raw_table
-from mmists_jax.io.tabular.keys import find_key_columns, read_names, read_times
+from mmists_jax.io.tabular.keys import find_key_columns, read_names, read_times, select_query_keys
 from mmists_jax.io.tabular.origin_reader import (
     Origins,
     build_default_origins,
@@ -217,7 +217,7 @@ def _read_query_table(
     else:
         variable = get_variable_indices(names.categories.tolist(), table.variables)
         variable = variable[names.codes[rows]]
-    keys = queries.select_keys(rows, config)
+    keys = select_query_keys(raw_table, queries.id_column, queries.time_column, rows, config)
     keys[config.get_column("variable")] = np.array(table.variables, object)[variable]
     is_default_origin = origin is None and origin_column is None
     table = _set_output_zones(table, origins)
@@ -268,13 +268,6 @@ class _QueryRows:
     time_column: str
     record: RowIndices
     time: RowFloats
-
-    def select_keys(self, rows: Pairs, config: DataConfig) -> pd.DataFrame:
-        """The ids and times of these rows, as they were given."""
-        names = {self.id_column: config.get_column("id")} if self.id_column else {}
-        names[self.time_column] = config.get_column("time")
-        keys = self.raw_table.frame[list(names)].iloc[rows]
-        return keys.rename(columns=names).reset_index(drop=True)
 
     def find_sum_times(self, table: Table, config: DataConfig) -> RowFloats:
         """A query at any time within an interval asks for that interval's sum."""
